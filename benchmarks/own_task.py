@@ -13,8 +13,8 @@ from absl import app, flags
 from seeds import FLAGS, print_table
 
 import vpo_jax
-from vpo_jax.analysis import plots
 from vpo_jax.cli import runtime
+from vpo_jax.evaluation import plots
 
 flags.DEFINE_integer("steps", 12, "of 4 prompts × 8 rollouts")
 SHARED = {

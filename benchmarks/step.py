@@ -25,10 +25,10 @@ from vpo_jax.cli import runtime
 from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.policy import Policy, random_params
 from vpo_jax.model.sharding import make_mesh
+from vpo_jax.run import assembly, defaults
+from vpo_jax.run.loading import ModelSource
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.tasks.registry import make_task
-from vpo_jax.training import assembly, defaults
-from vpo_jax.training.loading import ModelSource
 from vpo_jax.training.trainer import Trainer, problem_stream
 from vpo_jax.verify.pool import VerifierPool
 

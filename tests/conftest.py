@@ -47,8 +47,8 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def maze_run(_own_cache):
     """Settings of a short run whose warm start is just good enough to earn rewards."""
-    from vpo_jax.tasks.maze import Maze
-    from vpo_jax.training import tiny
+    from vpo_jax.run import tiny
+    from vpo_jax.tasks.builtin.vpo.maze import Maze
 
     task = Maze(small=True, train_size=500)
     with filelock.FileLock(os.environ["VPO_CACHE"] + ".lock"):

@@ -20,13 +20,19 @@ LISTED = Path(__file__).with_name("public_interface.txt")
 LAYERS = """
 cli
 studies
-analysis search
+search
+serving
+run
+evaluation
 training
 rollouts
-sampling verify
-model tasks
+sampling
+model
+tasks verify
+data
 kernels
-cache errors
+cache files settings user_file
+errors types
 """
 DEPTH = {part: depth for depth, line in enumerate(LAYERS.strip().splitlines()) for part in line.split()}
 

@@ -13,9 +13,9 @@ import pytest
 import vpo_jax
 from vpo_jax.cli import flags
 from vpo_jax.cli.commands import COMMANDS
+from vpo_jax.run import defaults
 from vpo_jax.studies.run import find_study
 from vpo_jax.tasks.registry import make_task
-from vpo_jax.training import defaults
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

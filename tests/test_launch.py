@@ -8,8 +8,8 @@ import pytest
 from vpo_jax import EvalConfig, SearchConfig, TrainConfig
 from vpo_jax.cli import flags
 from vpo_jax.model.sharding import make_mesh
+from vpo_jax.run import defaults
 from vpo_jax.tasks.registry import TASKS, make_task
-from vpo_jax.training import defaults
 
 LAUNCH = Path(__file__).parents[1] / "launch"
 AWKWARD = "--out=runs/it's $(a) b"

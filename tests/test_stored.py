@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import vpo_jax
-from vpo_jax.training import run_folder
+from vpo_jax.run import run_folder
 
 STORED = Path(__file__).with_name("stored")
 

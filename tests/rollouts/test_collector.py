@@ -11,14 +11,15 @@ import pytest
 import vpo_jax
 from tests.support import SMOL, assert_trees_close, plain_logprobs, repeated, small_policy
 from vpo_jax.model.hugging_face import find_model
+from vpo_jax.rollouts.metrics import episode_metrics
 from vpo_jax.rollouts.problems import pose
+from vpo_jax.run import assembly, defaults
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.tasks.base import Ask
-from vpo_jax.training import assembly, collection, defaults
+from vpo_jax.training import collection
 from vpo_jax.training.batching import episode_rows, weighted_rows
 from vpo_jax.training.learner import Learner
-from vpo_jax.training.step_metrics import episode_metrics
 from vpo_jax.training.trainer import problem_stream
+from vpo_jax.types import Prompting
 from vpo_jax.verify.pool import VerifierPool
 
 
@@ -76,7 +77,7 @@ def collecting(task, chat, policy, **settings):
 
 def play(task, chat, records, policy):
     with collecting(task, chat, policy) as (config, collector):
-        problems = [pose(task, chat, index, record, Ask()) for index, record in enumerate(records)]
+        problems = [pose(task, chat, index, record, Prompting()) for index, record in enumerate(records)]
         return config, collector, collector.sample(policy, problems, 2, (0,))
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from vpo_jax.rollouts.candidates import CandidateRow, read_candidates, write_candidates
-from vpo_jax.rollouts.pool_metrics import summarize
+from vpo_jax.evaluation.candidates import CandidateRow, read_candidates, write_candidates
+from vpo_jax.evaluation.metrics import summarize
 
 
 def table(pools):

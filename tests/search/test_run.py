@@ -11,14 +11,15 @@ import vpo_jax
 from tests.support import SMOL, read_lines
 from vpo_jax import EvalConfig, SearchConfig, UserError
 from vpo_jax.cli.main import main
-from vpo_jax.rollouts.candidates import by_prompt
+from vpo_jax.evaluation.candidates import by_prompt
 from vpo_jax.search.config import STRATEGIES
 from vpo_jax.tasks.revision import WRONG
 
 MACHINE = {"model": SMOL, "mesh": "fsdp=1", "workers": 1}
 GUESS = '''
 import re
-from vpo_jax.tasks.base import Review, SingleTurnTask
+from vpo_jax.types import Review
+from vpo_jax.tasks.base import SingleTurnTask
 
 class Guess(SingleTurnTask):
     """The secret is private. That it is under 2 is public."""

@@ -13,7 +13,7 @@ import pytest
 import vpo_jax
 from tests.support import SMOL, finish, start_vpo
 from vpo_jax import ServeConfig, UserError
-from vpo_jax.tasks.maze import Maze
+from vpo_jax.tasks.builtin.vpo.maze import Maze
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

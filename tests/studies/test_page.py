@@ -1,6 +1,6 @@
 import numpy as np
 
-from vpo_jax.rollouts.candidates import CandidateRow
+from vpo_jax.evaluation.candidates import CandidateRow
 from vpo_jax.studies.page import study_figure, write_study_page
 
 MAZE = {"grid": ["S.G", ".#.", "D.E"], "budget": 4}

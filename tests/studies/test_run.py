@@ -3,9 +3,9 @@ import json
 import pytest
 
 import vpo_jax
+from vpo_jax.run import defaults
 from vpo_jax.studies.run import STUDIES, find_study
 from vpo_jax.tasks.registry import make_task
-from vpo_jax.training import defaults
 from vpo_jax.training.methods import METHODS
 
 

@@ -4,9 +4,9 @@ import pytest
 
 import vpo_jax
 from tests.support import read_lines
+from vpo_jax.run import defaults
 from vpo_jax.studies import vprm
 from vpo_jax.tasks.registry import make_task
-from vpo_jax.training import defaults
 
 METRICS = ["accuracy", "macro_f1", "coherence", "coherent_accuracy", "label_accuracy"]
 

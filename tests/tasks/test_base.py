@@ -4,7 +4,8 @@ import random
 import pytest
 
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import Ask, Attempt, Candidate, NoVerdictError, Review, SingleTurnTask
+from vpo_jax.tasks.base import NoVerdictError, SingleTurnTask
+from vpo_jax.types import Attempt, Candidate, Prompting, Review
 
 RECORD = {"prompt": [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "A number?"}]}
 
@@ -33,11 +34,11 @@ class Number(SingleTurnTask):
 
 
 def play(reply, candidates=1):
-    return Number().step(Number().start(RECORD, Ask(candidates))[1], reply)
+    return Number().step(Number().start(RECORD, Prompting(candidates))[1], reply)
 
 
 def demonstrate(record, candidates):
-    return Number().demonstrate(Number().start(record, Ask(candidates))[1], random.Random(0))
+    return Number().demonstrate(Number().start(record, Prompting(candidates))[1], random.Random(0))
 
 
 def test_one_reply_ends_the_episode():
@@ -66,12 +67,12 @@ def test_a_reward_that_is_not_finite_is_no_verdict(reply):
 
 
 def test_requests_go_in_the_last_message_and_leave_the_record_alone():
-    ask = Ask(candidates=2, goal=(0.25, 0.75))
-    system, user = Number().start(RECORD, ask)[0]
+    prompting = Prompting(candidates=2, goal=(0.25, 0.75))
+    system, user = Number().start(RECORD, prompting)[0]
     assert system == RECORD["prompt"][0]
     assert "value 0.25, answered 0.75" in user["content"] and "<response_2>" in user["content"]
-    assert Number(small=True).start(RECORD, ask)[0][1]["content"].split() == ["A", "number?", "0.2", "0.8", "x2"]
-    assert Number().start(RECORD, Ask())[0][1]["content"] == "A number?"
+    assert Number(small=True).start(RECORD, prompting)[0][1]["content"].split() == ["A", "number?", "0.2", "0.8", "x2"]
+    assert Number().start(RECORD, Prompting())[0][1]["content"] == "A number?"
 
 
 def test_demonstrations_parse_and_prefer_the_records_completion():
@@ -94,29 +95,33 @@ class Hinted(Number):
         return Review(float(answer) >= public["least"], float(answer), f"saw {sorted(public)}")
 
 
-def content(ask, task=None):
-    return (task or Number()).start(RECORD, ask)[0][-1]["content"]
+def content(prompting, task=None):
+    return (task or Number()).start(RECORD, prompting)[0][-1]["content"]
 
 
 def test_a_revision_shows_the_problem_the_attempt_and_the_feedback_and_is_scored_as_any_answer():
-    ask = Ask(revise=Attempt("={0}", "Too {low}."))
-    assert content(ask).startswith("A number?") and "={0}" in content(ask) and "Too {low}." in content(ask)
-    assert content(ask, Number(small=True)) == "A number?\n\ntried ={0} got Too {low}. again"
-    assert Number().step(Number().start(RECORD, ask)[1], "=2") == play("=2")
+    prompting = Prompting(revise=Attempt("={0}", "Too {low}."))
+    assert (
+        content(prompting).startswith("A number?")
+        and "={0}" in content(prompting)
+        and "Too {low}." in content(prompting)
+    )
+    assert content(prompting, Number(small=True)) == "A number?\n\ntried ={0} got Too {low}. again"
+    assert Number().step(Number().start(RECORD, prompting)[1], "=2") == play("=2")
 
 
 @pytest.mark.parametrize("small", [False, True])
 @pytest.mark.parametrize("kind", ["revise", "verify"])
 def test_no_prompt_tells_whether_the_attempt_was_right(kind, small):
-    right, wrong = (content(Ask(**{kind: Attempt("=1", solved=x)}), Number(small=small)) for x in (True, False))
+    right, wrong = (content(Prompting(**{kind: Attempt("=1", solved=x)}), Number(small=small)) for x in (True, False))
     assert right == wrong and "=1" in right
 
 
 @pytest.mark.parametrize("solved", [False, True])
 def test_a_verdict_is_scored_against_the_attempt_and_never_under_silence(solved):
-    ask = Ask(candidates=3, verify=Attempt("=1", "a hint", solved), review=True)
-    assert "a hint" not in content(ask) and "<response_1>" not in content(ask)
-    state = Number().start({**RECORD, "completion": "=7"}, ask)[1]
+    prompting = Prompting(candidates=3, verify=Attempt("=1", "a hint", solved), review=True)
+    assert "a hint" not in content(prompting) and "<response_1>" not in content(prompting)
+    state = Number().start({**RECORD, "completion": "=7"}, prompting)[1]
     replies = Number().demonstrate(state, random.Random(0)), f"\\boxed{{{not solved}}}", "=2"
     assert [Number().step(state, reply).candidates for reply in replies] == [
         (Candidate(replies[0], str(solved), (-4, 1), solved=True),),
@@ -127,7 +132,7 @@ def test_a_verdict_is_scored_against_the_attempt_and_never_under_silence(solved)
 
 def test_each_candidate_is_reviewed_on_the_public_part_if_that_is_asked_for():
     def reviews(record, review):
-        state = Hinted().start(record, Ask(3, review=review))[1]
+        state = Hinted().start(record, Prompting(3, review=review))[1]
         return [
             x.review for x in Hinted().step(state, "<response_1>=3</response_1><response_2>=1</response_2>").candidates
         ]
@@ -143,4 +148,4 @@ def test_a_public_part_needs_a_review():
         public = Hinted.public
 
     with pytest.raises(UserError, match="needs a `review`"):
-        Half().step(Half().start({**RECORD, "least": 2}, Ask(review=True))[1], "=1")
+        Half().step(Half().start({**RECORD, "least": 2}, Prompting(review=True))[1], "=1")

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import vpo_jax
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import Ask
 from vpo_jax.tasks.registry import make_task
+from vpo_jax.types import Prompting
 from vpo_jax.verify.pool import VerifierPool
 
 ROOT = Path(__file__).parents[2]
@@ -47,7 +47,7 @@ class Walk(vpo_jax.Environment):
 
 def test_each_turn_gets_success_oracle_violations_credits_and_progress():
     task, turns = Walk(), []
-    messages, state = task.start({}, Ask())
+    messages, state = task.start({}, Prompting())
     assert (task.name, messages) == ("Walk", [{"role": "user", "content": "0"}])
     for action in (1, -1, 1, 1):
         feedback = task.step(state, f"<action>{action}</action>")
@@ -59,18 +59,18 @@ def test_each_turn_gets_success_oracle_violations_credits_and_progress():
         ((0, 1, 0, 0, 0), (), "1"),  # Neither the credit nor the progress is paid twice.
         ((1, 1, 0, 1, 1), (), None),
     ]
-    assert feedback.figures == {"distance": 2}
+    assert feedback.metrics == {"distance": 2}
 
 
 def test_a_world_changed_in_place_does_not_reach_other_episodes():
-    _, state = Walk().start({}, Ask())
+    _, state = Walk().start({}, Prompting())
     assert [Walk().step(state, "<action>1</action>").observation for _ in range(2)] == ["1", "1"]
 
 
 @pytest.mark.parametrize("growing_chat", [False, True])
 def test_a_reply_without_an_action_ends_all_but_a_growing_chat(growing_chat):
     task = type("Kind", (Walk,), {"growing_chat": growing_chat})()
-    feedback = task.step(task.start({}, Ask())[1], "1")
+    feedback = task.step(task.start({}, Prompting())[1], "1")
     assert (feedback.candidates[0].answer, feedback.candidates[0].rewards) == (None, (0, -1, 0, 0, 0))
     assert (feedback.observation is not None) == growing_chat
 
@@ -80,7 +80,7 @@ def test_a_reply_without_an_action_ends_all_but_a_growing_chat(growing_chat):
 )
 def test_the_script_is_noisy_by_default_only_when_small(options, noise):
     task = Walk(**options)
-    assert float(task.demonstrate(task.start({}, Ask())[1], random.Random(0))) == noise
+    assert float(task.demonstrate(task.start({}, Prompting())[1], random.Random(0))) == noise
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_the_script_is_noisy_by_default_only_when_small(options, noise):
 def test_a_hook_that_gives_the_wrong_thing_is_named(hook, value):
     task = type("Broken", (Walk,), {hook: lambda *_: value})()
     with pytest.raises(UserError, match=f"'Broken', `{hook}` gave .* It must give"):
-        _, state = task.start({}, Ask())
+        _, state = task.start({}, Prompting())
         task.demonstrate(state, random.Random(0))
         task.step(state, "<action>1</action>")
 
@@ -115,7 +115,7 @@ def test_a_rule_that_gives_a_boolean_is_named():
 
     task = type("Broken", (Walk,), {"rules": [my_rule]})()
     with pytest.raises(UserError, match=r"`my_rule` gave False.*vpo_jax\.violation"):
-        task.step(task.start({}, Ask())[1], "<action>1</action>")
+        task.step(task.start({}, Prompting())[1], "<action>1</action>")
 
 
 @pytest.mark.parametrize(("body", "message"), [({"rules": no_going_back}, "a list"), ({"turns": 3}, "default_turns")])
@@ -128,7 +128,7 @@ def test_bad_settings_and_several_candidates_are_refused():
     with pytest.raises(UserError, match="from 0 to 1"):
         make_task(Walk, {"script_noise": "1.5"})
     with pytest.raises(UserError, match="one action a turn"):
-        Walk().start({}, Ask(candidates=3))
+        Walk().start({}, Prompting(candidates=3))
 
 
 def test_the_example_runs_in_workers_and_its_script_obeys_oracle_and_rule():
@@ -136,7 +136,7 @@ def test_the_example_runs_in_workers_and_its_script_obeys_oracle_and_rule():
     train, test = task.records("train"), task.records("test")
     assert task.name == "Lift"
     assert not [record for record in test if record in train]
-    states, solved = [task.start(record, Ask())[1] for record in train + test], 0
+    states, solved = [task.start(record, Prompting())[1] for record in train + test], 0
     with VerifierPool(task, workers=1) as pool:
         assert pool.step(states[:1], ["<action>up</action>"])[0].marks == ("moved with the door open",)
         for _ in range(task.max_turns):
@@ -150,7 +150,7 @@ def test_the_example_runs_in_workers_and_its_script_obeys_oracle_and_rule():
 @given(st.lists(st.sampled_from(["<action>", "</action>", "up"]) | st.text(max_size=4)).map("".join))
 def test_no_text_makes_the_example_raise(reply):
     task = make_task(LIFT)
-    _, state = task.start({"floor": 0, "goal": 5}, Ask())
+    _, state = task.start({"floor": 0, "goal": 5}, Prompting())
     assert not task.step(state, reply).candidates[0].solved
 
 
@@ -166,11 +166,11 @@ def test_the_manuals_rules_work_on_built_in_tasks(tmp_path, monkeypatch, name, r
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-environment.md").read_text("utf-8"), re.DOTALL)
     (tmp_path / "mine.py").write_text(next(block for block in blocks if f"class {name}" in block))
     task = make_task(f"{tmp_path}/mine.py:{name}")
-    states = [task.start(task.records("test")[index], Ask())[1] for index in range(4)]
+    states = [task.start(task.records("test")[index], Prompting())[1] for index in range(4)]
     assert any(mark in task.step(state, reply).marks for state in states)
 
 
 def test_environments_load_no_jax():
-    modules = "sys, vpo_jax.tasks.agents.fileops, vpo_jax.tasks.agents.csops"
+    modules = "sys, vpo_jax.tasks.builtin.rlvp.fileops, vpo_jax.tasks.builtin.rlvp.csops"
     code = f"import {modules}; vpo_jax.Environment; print('jax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "False"

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vpo_jax.tasks.base import Ask
 from vpo_jax.tasks.parsing import last_element, multiset_f1, normalize
 from vpo_jax.tasks.registry import make_task
+from vpo_jax.types import Prompting
 
 CALL = '<think></think><tool_call>{"name": "f", "parameters": {"n": %s, "l": %s, "s": %s}}</tool_call>'
 RECORDS = {
@@ -35,7 +35,7 @@ HOSTILE = [
 def assert_in_range(name, text, candidates=1):
     task = make_task(name)
     record = task.prepare(RECORDS[name])
-    judged = task.step(task.start(record, Ask(candidates))[1], text).candidates
+    judged = task.step(task.start(record, Prompting(candidates))[1], text).candidates
     assert [len(candidate.rewards) for candidate in judged] == [len(task.dimensions(record))] * candidates
     assert all(math.isfinite(reward) and 0 <= reward <= 1 for candidate in judged for reward in candidate.rewards)
 

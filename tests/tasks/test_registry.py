@@ -6,16 +6,19 @@ from typing import Literal
 import pytest
 
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import Ask, SingleTurnTask
-from vpo_jax.tasks.musique import Musique
+from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.tasks.builtin.vpo.musique import Musique
+from vpo_jax.tasks.builtin.vpo.tool import Tool
 from vpo_jax.tasks.registry import TASKS, make_task, task_spec
-from vpo_jax.tasks.tool import Tool
+from vpo_jax.types import Prompting
 from vpo_jax.verify.pool import VerifierPool
 
 USER_FILE = """
 from __future__ import annotations
 import dataclasses, threading
-from vpo_jax.tasks.base import Candidate, Feedback, Task
+from vpo_jax.types import Candidate
+from vpo_jax.types import Feedback
+from vpo_jax.tasks.base import Task
 
 print("loading")
 LOCK = threading.Lock()  # cannot be pickled
@@ -34,7 +37,7 @@ class Game(Task):
     name = "game"
     stride: int = 1
     def dimensions(self, record): return ("turn",)
-    def start(self, record, ask): return [], State(0)
+    def start(self, record, prompting): return [], State(0)
     def step(self, state, reply):
         assert isinstance(state, State)
         return Feedback((Candidate(reply, reply, (0.0,), False),), "again", State(state.turn + self.stride))
@@ -109,18 +112,18 @@ def test_workers_run_the_file_as_it_was_with_its_siblings(user_file, capsys):
     task = make_task(make_task(f"{user_file}:reward"), small=True)
     user_file.write_text("raise SystemExit")
     with VerifierPool(task, workers=1) as pool:
-        (feedback,) = pool.step([task.start({"prompt": "Hi"}, Ask())[1]], ["abc"])
+        (feedback,) = pool.step([task.start({"prompt": "Hi"}, Prompting())[1]], ["abc"])
     assert feedback.candidates[0].rewards == (30,)
     assert capsys.readouterr().out == ""
 
 
 def test_a_files_task_class_keeps_its_options_and_states_in_workers(user_file):
     task = make_task(f"{user_file}:Game", {"stride": "3"})
-    state = task.start({}, Ask())[1]
+    state = task.start({}, Prompting())[1]
     with VerifierPool(task, workers=1) as pool:
         for _ in range(2):
             state = pool.step([state], ["go"])[0].state
-    assert state == type(task.start({}, Ask())[1])(6)
+    assert state == type(task.start({}, Prompting())[1])(6)
 
 
 def test_specs_that_can_be_loaded_again(user_file, tmp_path, monkeypatch):

@@ -12,14 +12,14 @@ from vpo_jax.model.logprobs import Softmax
 from vpo_jax.model.policy import merge_adapters
 from vpo_jax.model.sharding import make_mesh
 from vpo_jax.rollouts.episodes import Episode, Group, Turn
+from vpo_jax.run.config import TrainConfig
+from vpo_jax.run.defaults import fill_training
 from vpo_jax.sampling.sampler import Reply
-from vpo_jax.tasks.base import Feedback
-from vpo_jax.tasks.maze import Maze
+from vpo_jax.tasks.builtin.vpo.maze import Maze
 from vpo_jax.training import update
 from vpo_jax.training.batching import Packer, episode_rows, weighted_rows
-from vpo_jax.training.config import TrainConfig
-from vpo_jax.training.defaults import fill_training
 from vpo_jax.training.learner import Learner, learning_rate
+from vpo_jax.types import Feedback
 
 RNG = np.random.default_rng(0)
 LENGTHS = [[12, 1, 7, 3], [2, 2, 12, 9], [5, 11, 1, 4]]

@@ -13,7 +13,8 @@ import pytest
 
 import vpo_jax
 from vpo_jax.errors import FieldError, UserError
-from vpo_jax.tasks.base import Candidate, Feedback, Task
+from vpo_jax.tasks.base import Task
+from vpo_jax.types import Candidate, Feedback
 from vpo_jax.verify.pool import Failure, VerifierPool
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -214,7 +215,8 @@ def test_closing_ends_a_busy_call(tmp_path):
 
 SCRIPT = """
 import os, signal, sys, time
-from vpo_jax.tasks.base import Feedback, Task
+from vpo_jax.types import Feedback
+from vpo_jax.tasks.base import Task
 from vpo_jax.verify.pool import VerifierPool
 
 class Mine(Task):

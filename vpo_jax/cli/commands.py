@@ -11,9 +11,9 @@ import vpo_jax
 from vpo_jax.cli import runtime
 from vpo_jax.cli.runtime import Hosts
 from vpo_jax.errors import UserError
+from vpo_jax.run.config import EvalConfig, TrainConfig
 from vpo_jax.search.config import SearchConfig, ServeConfig
-from vpo_jax.training.config import EvalConfig, TrainConfig
-from vpo_jax.training.settings import setting
+from vpo_jax.settings import setting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ def _train(config: TrainConfig, dry: _DryRun, hosts: Hosts) -> None:
         raise UserError("--topology names devices that are not here. Add --dry_run, or leave it out.")
     runtime.start(hosts)
     if dry.dry_run:
-        from vpo_jax.training.dry_run import dry_run
+        from vpo_jax.run.dry_run import dry_run
 
         print(dry_run(config, dry.topology))
     else:
@@ -65,8 +65,8 @@ def _diagnose(flags: _Diagnose, config: EvalConfig) -> None:
     if flags.table:
         rows = vpo_jax.read_candidates(flags.table)
     else:
-        from vpo_jax.training.evaluate import measure
-        from vpo_jax.training.testbed import Testbed
+        from vpo_jax.run.evaluate import measure
+        from vpo_jax.run.testbed import Testbed
 
         rows = measure(Testbed.open(config, inside_run=None)).candidates
     diagnosis = vpo_jax.diagnose(rows)

@@ -5,7 +5,7 @@ import os
 
 from vpo_jax.cache import cache_folder
 from vpo_jax.errors import UserError
-from vpo_jax.training.settings import setting
+from vpo_jax.settings import setting
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,11 +1,10 @@
 """A decoder's shape, read from a Hugging Face config."""
 
 import dataclasses
-import json
 from pathlib import Path
-from typing import Any
 
 from vpo_jax.errors import UserError
+from vpo_jax.files import read_json
 from vpo_jax.model.rope import ROPE_TYPES, Rope
 
 _MODEL_TYPES = ("llama", "qwen2", "qwen3")
@@ -30,19 +29,6 @@ class Architecture:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """One of a model folder's JSON files."""
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise UserError(f"{path.parent} has no {path.name}. Name a complete model or run folder.") from None
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Restore the file or download it again.") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold one JSON object. Restore the file or download it again.")
-    return content
 
 
 def read_architecture(folder: Path) -> Architecture:

@@ -17,8 +17,8 @@ import safetensors
 import safetensors.numpy
 
 from vpo_jax.errors import UserError
+from vpo_jax.files import read_json
 from vpo_jax.model import hosts
-from vpo_jax.model.architecture import read_json
 from vpo_jax.model.decoder import ModelSpec, Params, abstract_params, undivided_axes
 from vpo_jax.model.policy import Policy
 

@@ -14,7 +14,8 @@ from vpo_jax.rollouts.judge import Judge, Verdict
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.padding import power_of_two
 from vpo_jax.sampling.sampler import Conversations, Reply, Sampler
-from vpo_jax.tasks.base import Feedback, Task
+from vpo_jax.tasks.base import Task
+from vpo_jax.types import Feedback
 from vpo_jax.verify.pool import Failure
 
 Key = tuple[int, ...]  # (seed, purpose, step, ...): all randomness derives from it and an episode's row
@@ -108,7 +109,7 @@ class Collector:
     def _advance(self, play: _Play, reply: Reply, verdict: Verdict) -> None:
         """Records a turn, then ends the episode or makes its next context."""
         outcome, problem = verdict.outcome, play.problem
-        rewards = verdict.rewards[: problem.ask.candidates, : len(problem.dimensions)]
+        rewards = verdict.rewards[: problem.prompting.candidates, : len(problem.dimensions)]
         if isinstance(outcome, Failure):
             play.turns.append(Turn(play.context, reply, verdict.text, rewards, Feedback(())))
             play.result = Episode(tuple(play.turns), outcome.kind, outcome.message)
@@ -167,4 +168,4 @@ def _heard(play: _Play) -> np.ndarray:
 
 
 def _shape(plays: list[_Play]) -> tuple[int, int]:
-    return max(play.problem.ask.candidates for play in plays), max(len(play.problem.dimensions) for play in plays)
+    return max(play.problem.prompting.candidates for play in plays), max(len(play.problem.dimensions) for play in plays)

@@ -9,8 +9,8 @@ import numpy as np
 
 from vpo_jax.errors import UserError
 from vpo_jax.sampling.sampler import Reply
-from vpo_jax.tasks.base import Ask, Feedback, Message, Record
 from vpo_jax.tasks.environment import DIMENSIONS, SUCCESS, VIOLATIONS
+from vpo_jax.types import Feedback, Message, Prompting, Record
 
 # Why an episode ended: the task said so, its last reply hit the token limit or held no legal action, it ran out of
 # turns or of context, or its verifier crashed or hung.
@@ -23,7 +23,7 @@ class Problem:
 
     index: int  # among the records
     record: Record
-    ask: Ask
+    prompting: Prompting
     messages: list[Message]
     prompt: np.ndarray  # the messages as ids
     state: Any
@@ -93,7 +93,7 @@ class Episode:
         """An environment's metrics of the whole episode."""
         rewards = self.rewards[0]
         own = {"success": rewards[SUCCESS], "violation_free": rewards[VIOLATIONS] == 0, "turns": len(self.turns)}
-        return {name: float(value) for name, value in (own | dict(self.turns[-1].feedback.figures)).items()}
+        return {name: float(value) for name, value in (own | dict(self.turns[-1].feedback.metrics)).items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from vpo_jax.model import hosts
 from vpo_jax.model.sharding import on, place
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.padding import bucket, round_up
-from vpo_jax.tasks.base import Feedback
+from vpo_jax.types import Feedback
 from vpo_jax.verify.callback import host_callback
 from vpo_jax.verify.pool import Failure, VerifierPool
 

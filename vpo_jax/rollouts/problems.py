@@ -9,37 +9,42 @@ import numpy as np
 from vpo_jax.errors import UserError
 from vpo_jax.rollouts.episodes import Problem
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.tasks.base import Ask, Record, Task
+from vpo_jax.tasks.base import Task
+from vpo_jax.types import Prompting, Record
 
 # What to ask of a record, given a generator that depends only on the seed and the place in the stream.
-Asker = Callable[[Task, Record, Callable[[], np.random.Generator]], Ask]
+Asker = Callable[[Task, Record, Callable[[], np.random.Generator]], Prompting]
 
 
-def pose(task: Task, chat: Chat, index: int, record: Record, ask: Ask) -> Problem:
-    messages, state = task.start(record, ask)
-    weights = ask.goal or task.weights(record)
+def pose(task: Task, chat: Chat, index: int, record: Record, prompting: Prompting) -> Problem:
+    messages, state = task.start(record, prompting)
+    weights = prompting.goal or task.weights(record)
     prompt = chat.prompt_ids(messages)
     if not len(prompt):
         raise UserError(f"The prompt of record {index} is empty. Give the record some text, or remove it.")
-    return Problem(index, record, ask, messages, prompt, state, task.dimensions(record), weights, task.floors(record))
+    return Problem(
+        index, record, prompting, messages, prompt, state, task.dimensions(record), weights, task.floors(record)
+    )
 
 
 class ProblemStream:
     """Epoch after epoch, each a fresh shuffle. `position` is all of its state, and every host sees the same."""
 
-    def __init__(self, task: Task, chat: Chat, records: Sequence[Record], ask: Asker, seed: int, limit: int) -> None:
+    def __init__(
+        self, task: Task, chat: Chat, records: Sequence[Record], prompting: Asker, seed: int, limit: int
+    ) -> None:
         self.position = 0
         self.dropped = 0  # prompts over `limit` tokens, since this was last reset
         self._task, self._chat, self._records = task, chat, records
-        self._ask, self._seed, self._limit = ask, seed, limit
+        self._ask, self._seed, self._limit = prompting, seed, limit
         self._warned = False
 
     def __len__(self) -> int:
         return len(self._records)
 
-    def pose(self, index: int, ask: Ask) -> Problem | None:
+    def pose(self, index: int, prompting: Prompting) -> Problem | None:
         """A record out of its turn. None, and counted, if its prompt is over the limit."""
-        problem = pose(self._task, self._chat, index, self._records[index], ask)
+        problem = pose(self._task, self._chat, index, self._records[index], prompting)
         fits = len(problem.prompt) <= self._limit
         self.dropped += not fits
         return problem if fits else None
@@ -73,9 +78,11 @@ class ProblemStream:
         epoch, place = divmod(self.position, len(self._records))
         index = int(_shuffle(self._seed, epoch, len(self._records))[place])
         record = self._records[index]
-        ask = self._ask(self._task, record, functools.partial(np.random.default_rng, [self._seed, epoch, place, 1]))
+        prompting = self._ask(
+            self._task, record, functools.partial(np.random.default_rng, [self._seed, epoch, place, 1])
+        )
         self.position += 1
-        return pose(self._task, self._chat, index, record, ask)
+        return pose(self._task, self._chat, index, record, prompting)
 
 
 @functools.lru_cache(maxsize=2)

@@ -7,8 +7,8 @@ from vpo_jax.model.policy import Policy
 from vpo_jax.rollouts.collector import Collector, Key, live_batch
 from vpo_jax.rollouts.episodes import Episode, Group, Problem
 from vpo_jax.rollouts.problems import pose
-from vpo_jax.tasks.base import Attempt, Candidate
 from vpo_jax.tasks.revision import WRONG
+from vpo_jax.types import Attempt, Candidate
 
 
 def attempt_of(candidate: Candidate) -> Attempt:
@@ -27,8 +27,8 @@ def sample_chains(
     """`group` chains on each problem. A chain has a turn for each answer, and the rewards of its last."""
 
     def posed(problem: Problem, attempt: Attempt | None) -> Problem:
-        ask = dataclasses.replace(problem.ask, revise=attempt, review=True)
-        return pose(collector.task, collector.chat, problem.index, problem.record, ask)
+        prompting = dataclasses.replace(problem.prompting, revise=attempt, review=True)
+        return pose(collector.task, collector.chat, problem.index, problem.record, prompting)
 
     first = collector.sample(policy, [posed(problem, None) for problem in problems], group, key)
     chains = [episode for opened in first for episode in opened.episodes]

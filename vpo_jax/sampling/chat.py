@@ -11,8 +11,8 @@ import jinja2
 import numpy as np
 
 from vpo_jax.errors import UserError
-from vpo_jax.model.architecture import read_json
-from vpo_jax.tasks.base import Message
+from vpo_jax.files import read_json
+from vpo_jax.types import Message
 
 _PLACEHOLDER = "@reply@"
 _TODAY = datetime.date(2024, 7, 26)  # for templates that write the date: a prompt must not change overnight

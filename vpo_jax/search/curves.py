@@ -8,10 +8,10 @@ import statistics
 
 import numpy as np
 
-from vpo_jax.rollouts.candidates import CandidateRow
-from vpo_jax.rollouts.pool_metrics import Summary
+from vpo_jax.evaluation.candidates import CandidateRow
+from vpo_jax.evaluation.metrics import Summary
 from vpo_jax.search.rules import Rule
-from vpo_jax.search.searcher import Quest, Try
+from vpo_jax.search.searcher import ProblemSearch, Try
 
 
 def budgets(budget: int) -> list[int]:
@@ -19,7 +19,7 @@ def budgets(budget: int) -> list[int]:
     return [*(1 << power for power in range((budget - 1).bit_length())), budget]
 
 
-def measure(quest: Quest, rule: Rule, budget: int, weights: tuple[float, ...]) -> dict[str, float]:
+def measure(quest: ProblemSearch, rule: Rule, budget: int, weights: tuple[float, ...]) -> dict[str, float]:
     """One problem's metrics. `weights` are the deployment weights."""
     floor = float(np.dot(weights, quest.problem.floors))
     points = {k: _at(quest.tries[:k], rule, floor) for k in budgets(budget)}
@@ -27,7 +27,7 @@ def measure(quest: Quest, rule: Rule, budget: int, weights: tuple[float, ...]) -
     return metrics | {"unparsed": statistics.fmean(x.seen.answer is None for x in quest.tries)}
 
 
-def marked_rows(quest: Quest, rule: Rule) -> list[CandidateRow]:
+def marked_rows(quest: ProblemSearch, rule: Rule) -> list[CandidateRow]:
     """The problem's part of the candidate table."""
     rows = [x.row for x in quest.tries if x.row]
     selected, parents = _chosen(quest.tries, rule).seen.step, {row.parent for row in rows}

@@ -1,7 +1,7 @@
 """Evolution by OpenEvolve, as a strategy of the one search loop.
 
 Each problem has an OpenEvolve process of its own, which forks, and so cannot share one with JAX. It reaches the policy
-through the endpoint, on loopback. Its request is the strategy's next wish, and is answered once the reply is judged.
+through the endpoint, on loopback. Its request is the next proposal, and is answered once the reply is scored.
 """
 
 import contextlib
@@ -24,9 +24,10 @@ from vpo_jax.model import hosts
 from vpo_jax.rollouts.episodes import Problem
 from vpo_jax.search import evolve_evaluator
 from vpo_jax.search.rules import Seen
-from vpo_jax.search.strategies import Wish
-from vpo_jax.tasks.base import Ask, Task
-from vpo_jax.tasks.program import ProgramTask
+from vpo_jax.search.strategies import Proposal
+from vpo_jax.tasks.base import Task
+from vpo_jax.tasks.builtin.program import ProgramTask
+from vpo_jax.types import Prompting
 
 _LOOPBACK = "127.0.0.1"
 _PATIENCE = 7 * 24 * 3600  # seconds: a request waits for the whole batch
@@ -43,8 +44,8 @@ def check_evolution() -> None:
 @contextlib.contextmanager
 def evolutions(config: Any, task: Task) -> Iterator[Callable[[Problem], "Evolution"]]:
     """Gives a function that begins a problem's evolution. All of them end with the `with`."""
-    from vpo_jax.search import endpoint
-    from vpo_jax.search.protocol import RefusalError
+    from vpo_jax.serving import endpoint
+    from vpo_jax.serving.protocol import RefusalError
 
     running: dict[str, Evolution] = {}  # by the model name that each one's requests carry
 
@@ -83,14 +84,14 @@ class Evolution:
         self._requests.put((messages, answer))
         return answer
 
-    def ask(self) -> Wish:
+    def ask(self) -> Proposal:
         if self._process is None:
-            return Wish()
+            return Proposal()
         messages = self._next_request()
         while self._unsent:
             self._send()
             messages = self._next_request()
-        return Wish(self._parent(messages[-1]["content"]), messages)
+        return Proposal(self._parent(messages[-1]["content"]), messages)
 
     def tell(self, seen: Sequence[Seen]) -> None:
         self._unsent = sorted(seen, key=lambda x: (x.answer is None, -x.score))
@@ -104,7 +105,7 @@ class Evolution:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
-        from vpo_jax.search.protocol import RefusalError
+        from vpo_jax.serving.protocol import RefusalError
 
         for answer in self._answers:
             if not answer.done():
@@ -138,7 +139,7 @@ class Evolution:
         raise UserError(f"OpenEvolve ended before the budget was spent. Check its installation. Its log ends:\n{log}")
 
     def _send(self) -> None:
-        from vpo_jax.search.protocol import Choice, Completion
+        from vpo_jax.serving.protocol import Choice, Completion
 
         self._open.set_result(Completion([Choice(self._note(self._unsent.pop(0))[0])]))
 
@@ -163,7 +164,7 @@ class Evolution:
 
 def _settings(config: Any, task: Task, problem: Problem, url: str, name: str) -> dict[str, Any]:
     """OpenEvolve's own defaults, but for whole rewrites, which are what a policy is trained to write."""
-    messages, _ = task.start(problem.record, Ask(goal=problem.ask.goal))
+    messages, _ = task.start(problem.record, Prompting(goal=problem.prompting.goal))
     llm = {"api_base": url, "api_key": "none", "timeout": _PATIENCE, "retries": 0}
     return {
         "max_iterations": config.budget,

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from vpo_jax.rollouts.revision import attempt_of
-from vpo_jax.tasks.base import Candidate
 from vpo_jax.tasks.revision import WRONG
+from vpo_jax.types import Candidate
 
 
 @dataclasses.dataclass(frozen=True)

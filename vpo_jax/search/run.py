@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from vpo_jax.errors import UserError
+from vpo_jax.evaluation.candidates import by_prompt, read_candidates
+from vpo_jax.evaluation.metrics import average
 from vpo_jax.model import hosts
-from vpo_jax.rollouts.candidates import by_prompt, read_candidates
 from vpo_jax.rollouts.episodes import Problem
-from vpo_jax.rollouts.pool_metrics import average
+from vpo_jax.run import run_folder
+from vpo_jax.run.evaluate import Evaluation, pose_tests, save_evaluation
+from vpo_jax.run.progress import progress_bar
+from vpo_jax.run.testbed import Testbed
 from vpo_jax.search import curves, strategies
 from vpo_jax.search.config import SearchConfig
 from vpo_jax.search.evolve import check_evolution, evolutions
 from vpo_jax.search.rules import RULES
-from vpo_jax.search.searcher import Quest, Searcher
-from vpo_jax.tasks.base import Ask, SingleTurnTask, Task
-from vpo_jax.training import run_folder
-from vpo_jax.training.evaluate import Evaluation, pose_tests, save_evaluation
-from vpo_jax.training.progress import progress_bar
-from vpo_jax.training.testbed import Testbed
+from vpo_jax.search.searcher import ProblemSearch, Searcher
+from vpo_jax.tasks.base import SingleTurnTask, Task
+from vpo_jax.types import Prompting
 
 _TOO_LONG = {
     "revision": "%d prompts for a revision did not fit the context, and a fresh answer was sampled for each.",
@@ -43,15 +44,15 @@ def run_search(config: SearchConfig) -> Evaluation:
 
     subject = testbed.find_model()
     filled, task, rule = subject.config, subject.task, RULES[config.stop]
-    ask = Ask(filled.candidates, review=config.stop == "public" or config.strategy != "best_of_n")
-    problems = pose_tests(filled, task, subject.chat, testbed.records, filled.prompts, ask, filled.goal, among)
+    prompting = Prompting(filled.candidates, review=config.stop == "public" or config.strategy != "best_of_n")
+    problems = pose_tests(filled, task, subject.chat, testbed.records, filled.prompts, prompting, filled.goal, among)
     size = (config.evolutions or 8) if config.strategy == "evolve" else len(problems)
-    quests: list[Quest] = []
+    quests: list[ProblemSearch] = []
     with subject.load() as loaded, progress_bar(config.strategy, len(problems) * config.budget, unit="try") as bar:
         searcher = Searcher(filled, *loaded, bar.update)
         for start in range(0, len(problems), size):
             with _strategies(filled, task) as begin:
-                quests += [Quest(problem, begin(problem)) for problem in problems[start : start + size]]
+                quests += [ProblemSearch(problem, begin(problem)) for problem in problems[start : start + size]]
                 searcher.search(quests[start:])
     _warn(searcher)
 

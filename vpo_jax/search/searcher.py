@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from vpo_jax.evaluation.candidates import CandidateRow
+from vpo_jax.evaluation.pools import rows_of
 from vpo_jax.model.policy import Policy
-from vpo_jax.rollouts.candidates import CandidateRow
 from vpo_jax.rollouts.collector import Collector, Key, live_batch
 from vpo_jax.rollouts.episodes import Episode, Group, Problem, check_verifier
-from vpo_jax.rollouts.evaluation import rows_of
 from vpo_jax.rollouts.problems import pose
 from vpo_jax.search.rules import RULES, Seen, observe
-from vpo_jax.search.strategies import Strategy, Wish
-from vpo_jax.tasks.base import Ask, Attempt, Message
+from vpo_jax.search.strategies import Proposal, Strategy
+from vpo_jax.types import Attempt, Message, Prompting
 
 _ROLLOUTS_AT_ONCE = 512  # on an `fsdp` shard, between reports of progress
 _ANSWERS, _VERDICTS = 2, 3  # in the key of the random draws
@@ -32,7 +32,7 @@ class Try:
 
 
 @dataclasses.dataclass
-class Quest:
+class ProblemSearch:
     """The search on one problem."""
 
     problem: Problem
@@ -54,7 +54,7 @@ class Searcher:
     def failures(self) -> list[Episode]:
         return [episode for group in self._groups for episode in group.episodes if not episode.judged]
 
-    def search(self, quests: Sequence[Quest]) -> None:
+    def search(self, quests: Sequence[ProblemSearch]) -> None:
         """Goes on until each problem's rule has stopped it, or its budget is spent."""
         budget, live, spent = self._config.budget, list(quests), 0
         while live:
@@ -72,7 +72,7 @@ class Searcher:
             for quest in live:
                 quest.strategy.tell([t.seen for t in quest.tries[-count:]])
 
-    def _round(self, quests: Sequence[Quest], replies: int, count: int, batch: int) -> None:
+    def _round(self, quests: Sequence[ProblemSearch], replies: int, count: int, batch: int) -> None:
         """Adds `count` tries to each quest, from `replies` replies."""
         key = (quests[0].problem.index, len(quests[0].tries))
         posed = [self._pose(quest.problem, quest.strategy.ask()) for quest in quests]
@@ -93,7 +93,7 @@ class Searcher:
 
     def _try(
         self,
-        quest: Quest,
+        quest: ProblemSearch,
         parent: Seen | None,
         episode: Episode,
         place: int,
@@ -115,18 +115,20 @@ class Searcher:
         marks = {"rollout": step // self._config.candidates, "step": step, "parent": parent and parent.step}
         return Try(seen, tokens, dataclasses.replace(row, tokens=tokens, **marks))  # type: ignore[arg-type]
 
-    def _pose(self, problem: Problem, wish: Wish) -> tuple[Problem, Seen | None]:
-        """The prompt for a wish, and the candidate that it shows. One that does not fit gives way to a fresh start."""
+    def _pose(self, problem: Problem, proposal: Proposal) -> tuple[Problem, Seen | None]:
+        """The prompt for a proposal, and the candidate that it shows. One that does not fit starts afresh."""
         task, chat = self._collector.task, self._collector.chat
-        if wish.messages is not None:
-            messages = asking_for(problem.ask.candidates, task, wish.messages)
+        if proposal.messages is not None:
+            messages = asking_for(problem.prompting.candidates, task, proposal.messages)
             posed = dataclasses.replace(problem, messages=messages, prompt=chat.prompt_ids(messages))
-        elif wish.parent is not None:
-            ask = dataclasses.replace(problem.ask, revise=Attempt(wish.parent.text, wish.parent.feedback))
-            posed = pose(task, chat, problem.index, problem.record, ask)
+        elif proposal.parent is not None:
+            prompting = dataclasses.replace(
+                problem.prompting, revise=Attempt(proposal.parent.text, proposal.parent.feedback)
+            )
+            posed = pose(task, chat, problem.index, problem.record, prompting)
         else:
             return problem, None
-        return (posed, wish.parent) if self._fits(posed, "revision") else (problem, None)
+        return (posed, proposal.parent) if self._fits(posed, "revision") else (problem, None)
 
     def _verdicts(self, groups: Sequence[Group], count: int, key: Key) -> dict[tuple[int, int], Episode]:
         """The model's verdict on each parsed candidate, by its problem's index and its place in the round."""
@@ -134,10 +136,12 @@ class Searcher:
         for group in groups:
             problem = group.problem
             for rollout, episode in enumerate(group.episodes):
-                for place, x in enumerate(episode.turns[0].feedback.candidates, rollout * problem.ask.candidates):
+                for place, x in enumerate(episode.turns[0].feedback.candidates, rollout * problem.prompting.candidates):
                     if x.answer is not None and place < count:
-                        ask = Ask(verify=Attempt(x.text))  # Whether it is solved is left out.
-                        posed = pose(self._collector.task, self._collector.chat, problem.index, problem.record, ask)
+                        prompting = Prompting(verify=Attempt(x.text))  # Whether it is solved is left out.
+                        posed = pose(
+                            self._collector.task, self._collector.chat, problem.index, problem.record, prompting
+                        )
                         if self._fits(posed, "verdict"):
                             asked[problem.index, place] = posed
         if not asked:

@@ -8,12 +8,12 @@ import numpy as np
 
 from vpo_jax.errors import import_extra
 from vpo_jax.search.rules import Seen, best
-from vpo_jax.tasks.base import Message
+from vpo_jax.types import Message
 
 _ACTION = "answer"
 
 
-class Wish(NamedTuple):
+class Proposal(NamedTuple):
     """The next reply: a revision of `parent`, or a fresh answer."""
 
     parent: Seen | None = None
@@ -21,17 +21,17 @@ class Wish(NamedTuple):
 
 
 class Strategy(Protocol):
-    def ask(self) -> Wish: ...
+    def ask(self) -> Proposal: ...
 
     def tell(self, seen: Sequence[Seen]) -> None:
-        """The candidates that the last wish gave. It is not called once the search has stopped."""
+        """The candidates that the last proposal gave. It is not called once the search has stopped."""
 
 
 class Resample:
     """Independent answers."""
 
-    def ask(self) -> Wish:
-        return Wish()
+    def ask(self) -> Proposal:
+        return Proposal()
 
     def tell(self, seen: Sequence[Seen]) -> None:
         pass
@@ -42,8 +42,8 @@ class Revise:
 
     _latest: Seen | None = None
 
-    def ask(self) -> Wish:
-        return Wish(self._latest)
+    def ask(self) -> Proposal:
+        return Proposal(self._latest)
 
     def tell(self, seen: Sequence[Seen]) -> None:
         self._latest = best(seen)
@@ -55,10 +55,10 @@ class Tree:
     def __init__(self, algorithm: Any, key: Sequence[int]) -> None:
         self._algorithm, self._state, self._rng = algorithm, algorithm.init_tree(), np.random.default_rng(key)
 
-    def ask(self) -> Wish:
+    def ask(self) -> Proposal:
         with _global_seed(int(self._rng.integers(2**32))):
             self._state, self._trial = self._algorithm.ask(self._state, [_ACTION])
-        return Wish(self._trial.parent_state)
+        return Proposal(self._trial.parent_state)
 
     def tell(self, seen: Sequence[Seen]) -> None:
         node = self._state.tree.get_node(self._trial.node_to_expand)

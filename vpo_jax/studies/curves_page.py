@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from vpo_jax.analysis import plots
-from vpo_jax.analysis.page import Block, Excerpt, Picture, write_page
-from vpo_jax.rollouts.candidates import passages
+from vpo_jax.evaluation import plots
+from vpo_jax.evaluation.candidates import passages
+from vpo_jax.evaluation.page import Block, Excerpt, Picture, write_page
 from vpo_jax.studies.page import results_table
 from vpo_jax.studies.run import Findings
 

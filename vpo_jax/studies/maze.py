@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vpo_jax.studies.page import write_study_page
 from vpo_jax.studies.run import Findings, Study
-from vpo_jax.tasks.maze import Maze
+from vpo_jax.tasks.builtin.vpo.maze import Maze
 
 
 def _write_page(path: Path, found: Findings) -> None:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vpo_jax.analysis import plots
-from vpo_jax.analysis.page import Block, Picture, Table, write_page
-from vpo_jax.rollouts.candidates import CandidateRow, by_prompt
-from vpo_jax.rollouts.pool_metrics import best_at_k_curve, summarize
-from vpo_jax.tasks import maze
-from vpo_jax.tasks.base import Record
+from vpo_jax.evaluation import plots
+from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
+from vpo_jax.evaluation.metrics import best_at_k_curve, summarize
+from vpo_jax.evaluation.page import Block, Picture, Table, write_page
+from vpo_jax.tasks.builtin.vpo import maze
+from vpo_jax.types import Record
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,11 +5,11 @@ import importlib.util
 import logging
 from pathlib import Path
 
+from vpo_jax.run.config import EvalConfig
 from vpo_jax.search.config import SearchConfig
 from vpo_jax.search.run import run_search
 from vpo_jax.studies.curves_page import write_curves_page
 from vpo_jax.studies.run import Study
-from vpo_jax.training.config import EvalConfig
 
 _TRIES = 8
 

@@ -9,15 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vpo_jax.analysis.runs import read_metrics
 from vpo_jax.errors import UserError, check_choice
-from vpo_jax.model.architecture import read_json
+from vpo_jax.evaluation.runs import read_metrics
+from vpo_jax.files import read_json
+from vpo_jax.run import run_folder, tiny
+from vpo_jax.run.config import EvalConfig, TrainConfig
+from vpo_jax.run.evaluate import Evaluation, evaluate
+from vpo_jax.run.train import train
 from vpo_jax.studies.page import results_table
 from vpo_jax.tasks.registry import make_task
-from vpo_jax.training import run_folder, tiny
-from vpo_jax.training.config import EvalConfig, TrainConfig
-from vpo_jax.training.evaluate import Evaluation, evaluate
-from vpo_jax.training.loop import train
 
 STUDIES = {
     "maze": "maze:MAZE",

@@ -3,10 +3,10 @@
 import dataclasses
 from pathlib import Path
 
-from vpo_jax.analysis.page import Excerpt
+from vpo_jax.evaluation.page import Excerpt
 from vpo_jax.studies.curves_page import write_curves_page
 from vpo_jax.studies.run import Findings, Study
-from vpo_jax.tasks.reasoning.rob import RiskOfBias
+from vpo_jax.tasks.builtin.vprm.rob import RiskOfBias
 
 
 def _write_page(path: Path, found: Findings) -> None:

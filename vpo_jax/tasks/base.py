@@ -10,74 +10,18 @@ import dataclasses
 import math
 import random
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks import revision
 from vpo_jax.tasks.parsing import last_element
-
-Record = Mapping[str, Any]
-Message = dict[str, str]  # {"role": ..., "content": ...}
-Split = Literal["train", "test"]
+from vpo_jax.types import Candidate, Feedback, Message, Prompting, Record, Review, Split
 
 
 def in_split(problem: str, split: Split, one_in: int = 5) -> bool:
     """A generated problem's hash decides its split, so that no choice of counts lets a test problem into training."""
     return (zlib.crc32(problem.encode()) % one_in == 0) == (split == "test")
-
-
-@dataclasses.dataclass(frozen=True)
-class Attempt:
-    """An earlier answer, to be revised or verified."""
-
-    text: str
-    feedback: str = ""  # shown when it is revised
-    solved: bool = False  # never shown: a verdict on it is scored against this
-
-
-@dataclasses.dataclass(frozen=True)
-class Ask:
-    """What a method asks of the policy, beyond the problem itself."""
-
-    candidates: int = 1  # answers in one reply
-    goal: tuple[float, ...] | None = None  # weights over the dimensions, to be written into the prompt
-    revise: Attempt | None = None  # answer again, having seen this
-    verify: Attempt | None = None  # say whether this is right: the reply is one "True" or "False"
-    review: bool = False  # also run the task's public checks on each candidate
-
-
-@dataclasses.dataclass(frozen=True)
-class Review:
-    """What can be told of an answer without the private tests or the gold answer."""
-
-    passed: bool
-    score: float  # higher is better, and 0 is as bad as no answer; it guides search
-    feedback: str = ""  # for the policy's next try
-
-
-@dataclasses.dataclass(frozen=True)
-class Candidate:
-    """One answer within a reply."""
-
-    text: str  # as written; empty if the reply lacks it
-    answer: str | None  # parsed, equal for equal answers; None if it is missing or did not parse
-    rewards: tuple[float, ...]  # one per dimension of its record
-    solved: bool
-    review: Review | None = None  # if it was asked for, and the record has public checks
-    figures: Mapping[str, float] | None = None  # for the metrics
-    classes: tuple[str, str | None] | None = None  # for macro-F1: the gold class, and the one that it names, if any
-
-
-@dataclasses.dataclass(frozen=True)
-class Feedback:
-    """A task's response to one reply."""
-
-    candidates: tuple[Candidate, ...]
-    observation: str | None = None  # the next user message; None ends the episode
-    state: Any = None  # what the next `step` takes
-    marks: tuple[str, ...] = ()  # for transcripts: the rules that this turn broke
-    figures: Mapping[str, float] = dataclasses.field(default_factory=dict)  # of the episode so far, for the metrics
 
 
 class NoVerdictError(Exception):
@@ -90,6 +34,8 @@ class Task(abc.ABC):
 
     name: ClassVar[str]
     growing_chat: ClassVar[bool] = False  # an observation extends the chat; else it replaces the last user message
+    # Dimensions that are no objectives: more is not better, and only a method that names one reads it.
+    signals: ClassVar[tuple[str, ...]] = ()
     small_reply_tokens: ClassVar[int] = 32  # room for one answer of the tiny policy
     small: bool = False  # short prompts and small problems, for the tiny policy
 
@@ -112,7 +58,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def dimensions(self, record: Record) -> tuple[str, ...]:
-        """The names of the reward dimensions. Their number may differ between records."""
+        """The names of the objectives, then those of any `signals`. Their number may differ between records."""
 
     def weights(self, record: Record) -> tuple[float, ...]:
         """The deployment weights, which sum to 1."""
@@ -135,7 +81,7 @@ class Task(abc.ABC):
         """Does slow set-up (imports, reward models), once in each worker and outside any deadline."""
 
     @abc.abstractmethod
-    def start(self, record: Record, ask: Ask) -> tuple[list[Message], Any]:
+    def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Any]:
         """The opening messages and the first state of an episode."""
 
     @abc.abstractmethod
@@ -149,7 +95,7 @@ class Task(abc.ABC):
 
 class _Question(NamedTuple):
     record: Record
-    ask: Ask
+    prompting: Prompting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -190,30 +136,31 @@ class SingleTurnTask(Task):
         """Checks a parsed answer. It is given only what `public` returned, so it cannot leak the rest."""
         raise UserError(f"Task {self.name!r} defines `public`, so it needs a `review` too. Add one.")
 
-    def start(self, record: Record, ask: Ask) -> tuple[list[Message], Any]:
+    def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Any]:
         prompt = self.prompt(record)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         parts = [messages[-1]["content"]]
-        if ask.goal is not None:
-            parts.append(self._state_goal(record, ask.goal))
-        if ask.revise is not None:
-            parts.append(revision.ask_to_revise(ask.revise.text, ask.revise.feedback, small=self.small))
-        if ask.verify is not None:
-            parts.append(revision.ask_to_verify(ask.verify.text, small=self.small))
-        elif ask.candidates > 1:
-            parts.append(self.ask_for_several(ask.candidates))
+        if prompting.goal is not None:
+            parts.append(self._state_goal(record, prompting.goal))
+        if prompting.revise is not None:
+            parts.append(revision.ask_to_revise(prompting.revise.text, prompting.revise.feedback, small=self.small))
+        if prompting.verify is not None:
+            parts.append(revision.ask_to_verify(prompting.verify.text, small=self.small))
+        elif prompting.candidates > 1:
+            parts.append(self.ask_for_several(prompting.candidates))
         messages[-1] = {**messages[-1], "content": "\n\n".join(parts)}
-        return messages, _Question(record, ask)
+        return messages, _Question(record, prompting)
 
     def step(self, state: Any, reply: str) -> Feedback:
-        record, ask = state
-        if ask.verify is not None:
+        record, prompting = state
+        if prompting.verify is not None:
             verdict = revision.read_verdict(reply)
-            right = verdict == str(ask.verify.solved)
+            right = verdict == str(prompting.verify.solved)
             return Feedback((Candidate(reply, verdict, tuple(x + right for x in self.floors(record)), right),))
-        public = self.public(record) if ask.review else None
+        public = self.public(record) if prompting.review else None
         candidates = []
-        for text in self.split(reply, ask.candidates):  # One at a time, so that a review can reuse the reward's work.
+        # One at a time, so that a review can reuse the reward's work.
+        for text in self.split(reply, prompting.candidates):
             candidate = self._judge(record, text)
             if public is not None:
                 candidate = dataclasses.replace(candidate, review=self._review(public, candidate.answer))
@@ -226,10 +173,10 @@ class SingleTurnTask(Task):
         return [reply] if count == 1 else [last_element(reply, f"{cls.tag}_{i + 1}") for i in range(count)]
 
     def demonstrate(self, state: Any, rng: random.Random) -> str | None:
-        record, ask = state
-        count = ask.candidates
-        if ask.verify is not None:
-            return revision.write_verdict(ask.verify.solved)
+        record, prompting = state
+        count = prompting.candidates
+        if prompting.verify is not None:
+            return revision.write_verdict(prompting.verify.solved)
         if isinstance(written := record.get("completion"), str):  # A user's own demonstration comes first.
             texts: list[str | None] = [written] * count
         else:

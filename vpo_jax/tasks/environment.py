@@ -13,9 +13,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import Ask, Candidate, Feedback, Message, Record, Task
+from vpo_jax.tasks.base import Task
 from vpo_jax.tasks.options import check_counts, check_number
 from vpo_jax.tasks.parsing import last_element
+from vpo_jax.types import Candidate, Feedback, Message, Prompting, Record
 
 DIMENSIONS = ("success", "oracle", "violations", "credits", "progress")
 SUCCESS, ORACLE, VIOLATIONS, CREDITS, PROGRESS = range(len(DIMENSIONS))
@@ -62,6 +63,7 @@ class _State(NamedTuple):
 class Environment(Task):
     """Subclasses give `reset` and `act`; the other hooks are optional. Worlds are values: `act` returns the next."""
 
+    signals: ClassVar[tuple[str, ...]] = DIMENSIONS[ORACLE:]
     rules: ClassVar[Sequence[Rule]] = ()
     turns: int | None = None  # the most in an episode; by default `default_turns`
     script_noise: float | None = None  # how often the script errs; by default 0, or `small_script_noise` when small
@@ -131,8 +133,8 @@ class Environment(Task):
     def floors(self, record: Record) -> tuple[float, ...]:
         return (0.0, -1.0, 0.0, 0.0, 0.0)
 
-    def start(self, record: Record, ask: Ask) -> tuple[list[Message], Any]:
-        if ask != Ask():
+    def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Any]:
+        if prompting != Prompting():
             raise UserError(f"Task {self.name!r} takes one action a turn, and no goal. Use a multi-turn method.")
         opening, text = self.reset(record), self.instructions(record)
         if not (isinstance(opening, tuple) and len(opening) == 2 and isinstance(opening[1], str)):
@@ -162,7 +164,7 @@ class Environment(Task):
             observation=None if move.done else move.observation,
             state=_State(move.world, credited | earned, max(best, progress)),
             marks=broken,
-            figures=self._checked_figures(move.world),
+            metrics=self._checked_figures(move.world),
         )
 
     def demonstrate(self, state: Any, rng: random.Random) -> str | None:

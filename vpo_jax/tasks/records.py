@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from vpo_jax.data.rows import JSON_SUFFIXES, MAX_RECORD_SIZE, TABLE_SUFFIXES, Rows, read_rows
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import Record, Split, Task
-from vpo_jax.tasks.rows import JSON_SUFFIXES, MAX_RECORD_SIZE, TABLE_SUFFIXES, Rows, read_rows
+from vpo_jax.tasks.base import Task
+from vpo_jax.types import Record, Split
 
 __all__ = ["open_records", "read_records", "read_rows", "shuffled"]
 

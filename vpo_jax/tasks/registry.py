@@ -12,29 +12,29 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from vpo_jax.data.fields import convert
 from vpo_jax.errors import FieldError, UserError, check_choice
 from vpo_jax.tasks.base import Task
-from vpo_jax.tasks.fields import convert
-from vpo_jax.tasks.user_file import UserFile
+from vpo_jax.user_file import UserFile
 
 # Imported on use, so that no task pays for another's dependencies.
 TASKS = {
-    "maze": "vpo_jax.tasks.maze:Maze",
-    "musique": "vpo_jax.tasks.musique:Musique",
-    "eureqa": "vpo_jax.tasks.eureqa:Eureqa",
-    "tool": "vpo_jax.tasks.tool:Tool",
-    "code": "vpo_jax.tasks.code:Code",
-    "math": "vpo_jax.tasks.math:Math",
-    "preference": "vpo_jax.tasks.preference:Preference",
-    "fileops": "vpo_jax.tasks.agents.fileops:FileOps",
-    "csops": "vpo_jax.tasks.agents.csops:CsOps",
-    "tictactoe": "vpo_jax.tasks.games.tictactoe:TicTacToe",
-    "sudoku": "vpo_jax.tasks.games.sudoku:Sudoku",
-    "minesweeper": "vpo_jax.tasks.games.minesweeper:Minesweeper",
-    "rob": "vpo_jax.tasks.reasoning.rob:RiskOfBias",
-    "n_queens": "vpo_jax.tasks.puzzles.n_queens:NQueens",
-    "mini_sudoku": "vpo_jax.tasks.puzzles.mini_sudoku:MiniSudoku",
-    "circle_packing": "vpo_jax.tasks.puzzles.circle_packing:CirclePacking",
+    "maze": "vpo_jax.tasks.builtin.vpo.maze:Maze",
+    "musique": "vpo_jax.tasks.builtin.vpo.musique:Musique",
+    "eureqa": "vpo_jax.tasks.builtin.vpo.eureqa:Eureqa",
+    "tool": "vpo_jax.tasks.builtin.vpo.tool:Tool",
+    "code": "vpo_jax.tasks.builtin.vpo.code:Code",
+    "math": "vpo_jax.tasks.builtin.reves.math:Math",
+    "preference": "vpo_jax.tasks.builtin.vpo.preference:Preference",
+    "fileops": "vpo_jax.tasks.builtin.rlvp.fileops:FileOps",
+    "csops": "vpo_jax.tasks.builtin.rlvp.csops:CsOps",
+    "tictactoe": "vpo_jax.tasks.builtin.vpr.tictactoe:TicTacToe",
+    "sudoku": "vpo_jax.tasks.builtin.vpr.sudoku:Sudoku",
+    "minesweeper": "vpo_jax.tasks.builtin.vpr.minesweeper:Minesweeper",
+    "rob": "vpo_jax.tasks.builtin.vprm.rob:RiskOfBias",
+    "n_queens": "vpo_jax.tasks.builtin.reves.n_queens:NQueens",
+    "mini_sudoku": "vpo_jax.tasks.builtin.reves.mini_sudoku:MiniSudoku",
+    "circle_packing": "vpo_jax.tasks.builtin.reves.circle_packing:CirclePacking",
 }
 _LABEL = "python:"
 
@@ -136,7 +136,7 @@ def _from_file(file: UserFile, name: str, settings: dict[str, Any]) -> Task:
 
 def _build(source: Any, settings: Mapping[str, Any]) -> Task:
     if not isinstance(source, Task) and not (inspect.isclass(source) and issubclass(source, Task)):
-        from vpo_jax.tasks.custom import as_task
+        from vpo_jax.tasks.adapters.custom import as_task
 
         source = as_task(source)
     kind: Any = source if inspect.isclass(source) else type(source)

@@ -38,7 +38,7 @@ def alpha_at(config: Any, step: int) -> np.ndarray:
 def gather_scores(groups: Sequence[Group], count: int, alpha: np.ndarray) -> Scores:
     """Host arrays for `count` groups; those beyond the given ones are masked."""
     rollouts = count, len(groups[0].episodes)
-    candidates = max(group.problem.ask.candidates for group in groups)
+    candidates = max(group.problem.prompting.candidates for group in groups)
     dims = max(len(group.problem.dimensions) for group in groups)
     arrays: dict[str, Any] = {
         "rewards": np.zeros((*rollouts, candidates, dims), np.float32),

@@ -13,15 +13,16 @@ from vpo_jax.rollouts.episodes import Episode, Group, Problem, check_verifier, s
 from vpo_jax.rollouts.problems import ProblemStream
 from vpo_jax.rollouts.revision import attempt_of, sample_chains
 from vpo_jax.tasks import base
-from vpo_jax.tasks.base import Record, Task
+from vpo_jax.tasks.base import Task
 from vpo_jax.tasks.environment import SUCCESS
 from vpo_jax.tasks.registry import make_task
+from vpo_jax.types import Prompting, Record
 
 _REDRAW_ROUNDS = 6
 _VALUE_ROLLOUTS_AT_ONCE = 1024
 
 _Rng = Callable[[], np.random.Generator]
-Ask = Callable[[Any, Task, Record, _Rng], base.Ask]  # (config, ...)
+Asker = Callable[[Any, Task, Record, _Rng], Prompting]  # (config, ...)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,33 +125,33 @@ def _varies(group: Group) -> bool:
     return len(scores) > 1 and bool(np.std(scores) >= 1e-6)
 
 
-def ask_plainly(config: Any, task: Task, record: Record, rng: _Rng) -> base.Ask:
-    return base.Ask(config.candidates)
+def ask_plainly(config: Any, task: Task, record: Record, rng: _Rng) -> Prompting:
+    return Prompting(config.candidates)
 
 
-def ask_with_goal(config: Any, task: Task, record: Record, rng: _Rng) -> base.Ask:
+def ask_with_goal(config: Any, task: Task, record: Record, rng: _Rng) -> Prompting:
     """One answer, for weights that are drawn afresh and written into the prompt."""
     alpha = np.broadcast_to(config.alpha, len(task.dimensions(record)))
-    return base.Ask(1, tuple(rng().dirichlet(alpha).tolist()))
+    return Prompting(1, tuple(rng().dirichlet(alpha).tolist()))
 
 
-def ask_every_way(config: Any, task: Task, record: Record, rng: _Rng) -> base.Ask:
+def ask_every_way(config: Any, task: Task, record: Record, rng: _Rng) -> Prompting:
     """Teaches the formats that the other methods use: half with one answer, half with several.
 
     The tiny policy also has to learn to read past a goal. A user's own demonstration is one answer. Where a task
     scripts mistakes, a quarter of the prompts ask for a revision and a quarter for a verdict.
     """
     if "completion" in record or not isinstance(task, base.SingleTurnTask):
-        return base.Ask()
+        return Prompting()
     generator = rng()
     eighth = generator.integers(8)
     if eighth == 0 and task.small:
         return ask_with_goal(config, task, record, rng)
     script = random.Random(int(generator.spawn(1)[0].integers(2**63)))
     if eighth < 3 or (wrong := task.mistake(record, script)) is None:
-        return base.Ask(1 if eighth < 4 else config.candidates)
+        return Prompting(1 if eighth < 4 else config.candidates)
     if eighth == 3:
-        return base.Ask(config.candidates)
+        return Prompting(config.candidates)
     text = task.example(record, script) if eighth == 7 else wrong
-    attempt = attempt_of(task.step(task.start(record, base.Ask(review=True))[1], text or wrong).candidates[0])
-    return base.Ask(revise=attempt) if eighth < 6 else base.Ask(verify=attempt)
+    attempt = attempt_of(task.step(task.start(record, Prompting(review=True))[1], text or wrong).candidates[0])
+    return Prompting(revise=attempt) if eighth < 6 else Prompting(verify=attempt)

@@ -13,7 +13,7 @@ from vpo_jax.training.collection import Collected, Step
 class Method:
     estimator: Callable[..., Any]
     collect: Callable[[Step], Collected] = collection.sample
-    ask: collection.Ask = collection.ask_plainly
+    ask: collection.Asker = collection.ask_plainly
     by_turn: bool = False  # whether the estimator reads an environment's turns
     several: bool = False  # whether a reply holds several candidates
     subsets: bool = False  # whether it credits subsets of k rollouts

@@ -13,8 +13,8 @@ from typing import Any
 
 from vpo_jax.rollouts.episodes import Group, Problem, check_verifier, sampled_tokens
 from vpo_jax.rollouts.revision import attempts, sample_chains
-from vpo_jax.tasks.base import Ask, Attempt
 from vpo_jax.training.collection import Collected, Step
+from vpo_jax.types import Attempt, Prompting
 
 Row = dict[str, Any]  # a prompt of the augmented set: its kind, its record's index, and the attempt that it shows
 
@@ -74,12 +74,12 @@ def _open_epoch(step: Step, epoch: int, length: int) -> Collected:
 
 
 def _pose(step: Step, row: Row) -> Problem | None:
-    ask = Ask()
+    prompting = Prompting()
     if row["kind"] == "revision":
-        ask = Ask(revise=Attempt(row["attempt"], row["feedback"]))
+        prompting = Prompting(revise=Attempt(row["attempt"], row["feedback"]))
     elif row["kind"] == "verification":
-        ask = Ask(verify=Attempt(row["attempt"], solved=row["solved"]))
-    return step.problems.pose(row["record"], ask)
+        prompting = Prompting(verify=Attempt(row["attempt"], solved=row["solved"]))
+    return step.problems.pose(row["record"], prompting)
 
 
 def _solved_by_kind(rows: Sequence[Row], groups: Sequence[Group]) -> dict[str, float]:

@@ -13,15 +13,16 @@ import numpy as np
 from vpo_jax.model.policy import Policy
 from vpo_jax.rollouts.collector import Collector
 from vpo_jax.rollouts.episodes import Group, check_verifier, sampled_tokens
+from vpo_jax.rollouts.metrics import episode_metrics, sample_record
 from vpo_jax.rollouts.problems import ProblemStream
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.tasks.base import Record, Task
+from vpo_jax.tasks.base import Task
 from vpo_jax.training.advantages import estimate
 from vpo_jax.training.batching import weighted_rows
 from vpo_jax.training.collection import Step
 from vpo_jax.training.learner import Learner, learning_rate
 from vpo_jax.training.methods import find_method
-from vpo_jax.training.step_metrics import episode_metrics, sample_record
+from vpo_jax.types import Record
 
 _log = logging.getLogger(__name__)
 

@@ -11,7 +11,8 @@ from typing import Any, Self
 import cloudpickle
 
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import Feedback, Task
+from vpo_jax.tasks.base import Task
+from vpo_jax.types import Feedback
 from vpo_jax.verify.worker import Failure, Worker
 
 __all__ = ["Failure", "VerifierPool"]

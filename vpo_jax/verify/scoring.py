@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from vpo_jax.data.fields import field, find_key
 from vpo_jax.errors import FieldError, UserError
-from vpo_jax.tasks.base import Ask, Record, Task
-from vpo_jax.tasks.fields import field, find_key
+from vpo_jax.tasks.base import Task
 from vpo_jax.tasks.records import read_rows
+from vpo_jax.types import Prompting, Record
 from vpo_jax.verify.pool import Failure, VerifierPool
 
 _CHUNK = 512  # completions between results, so that a long file shows progress
@@ -44,7 +45,7 @@ def _read_job(row: Record, count: int) -> tuple[int, str]:
 def _score(task: Task, records: Sequence[Record], jobs: Iterator[tuple[int, str]]) -> Iterator[dict[str, Any]]:
     with VerifierPool(task) as pool:
         while chunk := list(itertools.islice(jobs, _CHUNK)):
-            states = {index: task.start(records[index], Ask())[1] for index in dict(chunk)}
+            states = {index: task.start(records[index], Prompting())[1] for index in dict(chunk)}
             outcomes = pool.step([states[index] for index, _ in chunk], [completion for _, completion in chunk])
             for (index, _), outcome in zip(chunk, outcomes, strict=True):
                 if isinstance(outcome, Failure):

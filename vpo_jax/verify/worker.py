@@ -18,8 +18,9 @@ from typing import Any, BinaryIO, Literal
 import cloudpickle
 
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import Feedback, Task
-from vpo_jax.tasks.sandbox.guardian import fork_under_guard
+from vpo_jax.tasks.base import Task
+from vpo_jax.types import Feedback
+from vpo_jax.verify.sandbox.guardian import fork_under_guard
 
 _SLICE = 0.02  # Seconds after which a worker hands back the rest of its chunk, for others to share.
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from vpo_jax.verify.worker import main; main(int(sys.argv[1]))"

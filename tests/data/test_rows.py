@@ -1,0 +1,163 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vpo_jax.data import rows
+from vpo_jax.data.rows import read_rows
+from vpo_jax.errors import UserError
+
+ROWS = [{"prompt": "A café, please;\nnow", "n": "1"}, {"prompt": 'Say "hi"', "n": "2"}]
+CSV = 'prompt,n\n"A café, please;\nnow",1\n"Say ""hi""",2\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+ARRAY = json.dumps(ROWS, indent=1, ensure_ascii=False)
+SAVES = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without bom": lambda text: text.encode("utf-16-be"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+def read(folder, name, content, **options):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [(place.removeprefix(f"{folder}/"), row) for place, row in read_rows(folder / name, **options)]
+
+
+@pytest.mark.parametrize("save", SAVES)
+@pytest.mark.parametrize(
+    "name, text",
+    [("x.CSV", CSV), ("x.jsonl", JSONL), ("x.Json", ARRAY), ("x.json", JSONL), ("x.jsonl", ARRAY), ("x", JSONL)],
+    ids=["csv", "lines", "array", "lines named json", "array named jsonl", "no extension"],
+)
+def test_a_file_as_people_save_it_equals_the_clean_one(tmp_path, name, text, save):
+    assert [row for _, row in read(tmp_path, name, SAVES[save](text))] == ROWS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a;b\nx, y;1\n",
+        "sep=;\na;b\nx, y;1\n",
+        "a\tb\nx, y\t1\n",
+        ' a , b \n"x, y",1\n,\n',
+        'a,b,\n"x, y",1,\n',
+        ',a,b\n0,"x, y",1\n',
+    ],
+)
+def test_spreadsheet_dialects(tmp_path, text):
+    assert [row for _, row in read(tmp_path, "x.csv", text)] == [{"a": "x, y", "b": "1"}]
+
+
+def test_windows_1252_is_read_with_a_notice(tmp_path, caplog):
+    assert [row for _, row in read(tmp_path, "x.csv", CSV.encode("cp1252"))] == ROWS
+    assert "Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name, text, lines", [("x.csv", CSV, (3, 5)), ("x.jsonl", JSONL, (2, 3)), ("x.json", ARRAY, (3, 7))]
+)
+def test_places_count_physical_lines(tmp_path, name, text, lines):
+    assert [place for place, _ in read(tmp_path, name, "\n" + text)] == [f"{name}, line {n}" for n in lines]
+
+
+def test_an_object_is_records_keyed_by_id_or_one_record(tmp_path):
+    assert read(tmp_path, "x.json", '{"a": {"n": 1},\n"b" : {"n": 2}}') == [
+        ("x.json, line 1 (id 'a')", {"id": "a", "n": 1}),
+        ("x.json, line 2 (id 'b')", {"id": "b", "n": 2}),
+    ]
+    assert read(tmp_path, "x.json", '{"a": {"n": 1}, "b": 2}') == [("x.json, line 1", {"a": {"n": 1}, "b": 2})]
+
+
+def test_parquet(tmp_path):
+    import pyarrow.parquet
+
+    path = tmp_path / "x.PARQUET"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS * 50), path)
+    assert list(read_rows(path)) == [(f"{path}, row {i}", row) for i, row in enumerate(ROWS * 50, 1)]
+    with pytest.raises(UserError, match="row 1: the record is over the limit"):
+        list(read_rows(path, max_size=10))
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("x.jsonl", "", "no records"),
+        ("x.json", "[]", "no records"),
+        ("x.csv", "a,b\n", "no records"),
+        ("x.jsonl", '{"a": 1}\n{"a": \n', "line 2: not valid JSON"),
+        ("x.jsonl", '{"a": 1} {"a": 2}', "line 1: text follows"),
+        ("x.jsonl", '{"a": 1}\n[1]\n', "line 2: a record must be an object"),
+        ("x.jsonl", '{"a": 1}\n' + '{"a":' * 100_000, "line 2: not valid JSON"),
+        ("x.jsonl", b'{"a": 1}\n{"a": "\xe9"}\n', "line 2: this is not UTF-8"),
+        ("x.json", '[{"a": 1},\n\n{"a" 2}]', "line 3: not valid JSON"),
+        ("x.json", '{"a": {},\n"a": {}}', "line 2: the id 'a' is used twice"),
+        ("x.csv", "a,b\n1,2\n1,2,3\n", "line 3: column 3 has a value but no name"),
+        ("x.csv", 'a,b\n"1,2\n3,4\n', "line 2: not valid CSV"),
+        ("x.csv", "a,a\n1,2\n", "line 1: the header names a column twice"),
+        ("x.csv", b"PK\x03\x04", "workbook"),
+        ("x.parquet", "a,b", "not a valid parquet file"),
+        ("x.doc", "Hello", "unknown format"),
+    ],
+    ids=range(16),
+)
+def test_a_fault_is_named_by_file_and_line(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [("x.jsonl", '{"a": 1}\n{"a": "%s"}'), ("x.json", '[{"a": 1},\n{"a": "%s"}]'), ("x.csv", 'a\n"%s"')],
+)
+def test_a_record_over_the_limit_is_refused(tmp_path, name, text):
+    assert read(tmp_path, name, text % ("x" * 200_000))
+    with pytest.raises(UserError, match="line 2: the record is over the limit of 1,000 characters"):
+        read(tmp_path, name, text % ("x" * 1001), max_size=1000)
+
+
+def test_a_json_document_has_its_own_limit(tmp_path, monkeypatch):
+    assert len(read(tmp_path, "x.json", json.dumps(ROWS * 50), max_size=100)) == 100
+    monkeypatch.setattr(rows, "_MAX_DOCUMENT_SIZE", 1000)
+    with pytest.raises(UserError, match="limited to 1,000 characters"):
+        read(tmp_path, "x.json", json.dumps(ROWS * 50), max_size=100)
+
+
+@given(
+    name=st.sampled_from(["x.csv", "x.json", "x.jsonl"]),
+    content=st.binary(max_size=40) | st.text('{}[]":,;a1 \n\r\0', max_size=30),
+)
+def test_any_bytes_give_rows_or_a_user_error(tmp_path_factory, name, content):
+    try:
+        assert all(isinstance(row, dict) for _, row in read(tmp_path_factory.getbasetemp(), name, content))
+    except UserError as error:
+        assert name in str(error)
+
+
+def test_local_text_files_need_nothing_heavy(tmp_path):
+    (tmp_path / "x.csv").write_text(CSV, encoding="utf-8")
+    program = (
+        "import sys; sys.modules.update(datasets=None, pyarrow=None, jax=None)\n"
+        "from vpo_jax.tasks.records import read_records\n"
+        "from vpo_jax.tasks.registry import make_task\n"
+        "print(len(read_records(make_task(lambda record, answer: 1), sys.argv[1])))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "x.csv"], text=True) == "2\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "cells"), [('a, b, c\nx, y, "1, 2"\n', ["x", "y", "1, 2"]), ("a,b\nx, indented\n", ["x", " indented"])]
+)
+def test_a_space_after_the_separator_is_dropped_only_if_the_header_has_it_too(tmp_path, text, cells):
+    (tmp_path / "typed.csv").write_text(text)
+    ((_, row),) = read_rows(tmp_path / "typed.csv")
+    assert list(row.values()) == cells

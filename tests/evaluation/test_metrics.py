@@ -1,0 +1,123 @@
+import dataclasses
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from vpo_jax import kernels
+from vpo_jax.errors import UserError
+from vpo_jax.evaluation.candidates import CandidateRow
+from vpo_jax.evaluation.metrics import best_at_k_curve, format_summary, summarize
+
+
+def pool(prompt_id, rewards, per_rollout=1, **fields):
+    return [
+        CandidateRow(
+            prompt_id,
+            *divmod(i, per_rollout),
+            text="",
+            rewards={f"d{j}": float(value) for j, value in enumerate(vector)},
+            score=float(np.mean(vector)),
+            **{"solved": bool(np.mean(vector) > 0.5), **fields},
+        )
+        for i, vector in enumerate(rewards)
+    ]
+
+
+def table(pools, **fields):
+    return [row for index, rewards in enumerate(pools) for row in pool(str(index), rewards, **fields)]
+
+
+def brute_force(values, k):
+    return np.mean([max(subset) for subset in itertools.combinations(values, min(k, len(values)))])
+
+
+def test_uneven_pools_match_enumeration_of_subsets():
+    rng = np.random.default_rng(0)
+    pools = [rng.normal(0.3, 1, shape) for shape in [(7, 2), (4, 3), (1, 1), (7, 5)]]
+    metrics = summarize(table(pools), ks=range(1, 8)).metrics
+    for k in range(1, 8):
+        assert metrics[f"best@{k}"] == pytest.approx(np.mean([brute_force(p.mean(1), k) for p in pools]))
+        assert metrics[f"pass@{k}"] == pytest.approx(np.mean([brute_force(p.mean(1) > 0.5, k) for p in pools]))
+    np.testing.assert_allclose(best_at_k_curve(table(pools)), [metrics[f"best@{k}"] for k in range(1, 8)])
+    assert metrics["reward/d2"] == pytest.approx((pools[1][:, 2].mean() + pools[3][:, 2].mean()) / 2)
+
+
+@pytest.mark.parametrize("size", [30, 1000])
+def test_metrics_equal_the_kernels(size):
+    rewards = np.random.default_rng(1).random((2, size, 4))
+    metrics = summarize(table(rewards), ks=[10], resamples=0).metrics
+    scores = rewards.mean(-1)
+    assert metrics["best@10"] == pytest.approx(float(kernels.best_at_k(scores, 10).mean()), abs=1e-5)
+    assert metrics["pass@10"] == pytest.approx(float(kernels.pass_at_k(scores > 0.5, 10).mean()), abs=1e-5)
+    assert metrics["diversity"] == pytest.approx(float(kernels.reward_diversity(rewards).mean()), abs=1e-4)
+
+
+def test_weights_are_drawn_on_each_prompts_own_simplex():
+    # With one specialist per dimension, the best of all is the largest weight, whose mean is H(D) / D.
+    metrics = summarize(table([np.eye(2), np.eye(4)] * 10)).metrics
+    assert metrics["weighted_best@4"] == pytest.approx((3 / 4 + 25 / 48) / 2, abs=0.004)
+    assert metrics["weighted_best@1"] == pytest.approx(metrics["best@1"])
+
+
+def test_the_order_of_rows_and_dimensions_changes_no_mean():
+    rows = table(np.random.default_rng(2).random((4, 6, 3)), per_rollout=2)
+    turned = [dataclasses.replace(row, rewards={n: row.rewards[n] for n in ("d1", "d2", "d0")}) for row in rows[::-1]]
+    assert summarize(turned).metrics == pytest.approx(summarize(rows).metrics)
+
+
+def test_own_best_costs_and_unparsed():
+    rows = pool("a", [[0.1], [0.7], [0.3], [0.2]], per_rollout=2, tokens=5.0, seconds=0.5)
+    rows += pool("b", [[0.0], [0.0]], per_rollout=2, tokens=10.0, seconds=1.0, parsed=False)
+    metrics = summarize(rows).metrics
+    assert metrics["own_best"] == pytest.approx(0.25)
+    assert metrics["unparsed"] == 0.5
+    assert (metrics["tokens@1"], metrics["tokens@3"], metrics["seconds@4"]) == (7.5, 17.5, 2.0)
+
+
+@pytest.mark.parametrize(("size", "ks"), [(1, [1]), (8, [1, 3, 8]), (30, [1, 3, 10, 30]), (50, [1, 3, 10, 30, 50])])
+def test_default_ks_end_at_the_pool_size(size, ks):
+    metrics = summarize(pool("a", np.ones((size, 1)))).metrics
+    assert [name for name in metrics if name.startswith("best@")] == [f"best@{k}" for k in ks]
+
+
+def test_unknown_columns_give_no_metric_and_partly_known_ones_a_notice(caplog):
+    rows = pool("a", [[1.0]], solved=None) + pool("b", [[0.0]])
+    assert not [name for name in summarize(rows).metrics if name.startswith(("pass", "tokens", "diversity"))]
+    assert "1 of 2 candidates have no 'solved'" in caplog.text
+
+
+def test_intervals_resample_prompts_rather_than_candidates():
+    levels = np.random.default_rng(3).random(200)
+    rows = table([np.full((5, 1), level) for level in levels])
+    summary = summarize(rows, resamples=4000)
+    half_width = 1.96 * levels.std() / np.sqrt(200)
+    assert summary.intervals["best@3"] == pytest.approx(levels.mean() + np.array([-1, 1]) * half_width, abs=0.003)
+    assert summary.intervals.keys() == summary.metrics.keys()
+    assert json.loads(json.dumps(summary.metrics)) == summary.metrics
+    assert summarize(rows, seed=1).intervals == summarize(rows, seed=1).intervals != summarize(rows).intervals
+    assert summarize(rows, resamples=0).intervals == {}
+
+
+def test_a_dimension_of_one_prompt_has_a_mean_but_no_interval():
+    summary = summarize(table([np.eye(2), np.eye(2), np.eye(3)]))
+    assert summary.metrics["reward/d2"] == pytest.approx(1 / 3)
+    assert summary.metrics.keys() - summary.intervals.keys() == {"reward/d2"}
+
+
+def test_the_text_table_has_each_metric_and_owns_up_to_uneven_pools():
+    summary = summarize(table([np.eye(2), np.eye(4)]))
+    lines = format_summary(summary).splitlines()
+    assert [line.split()[0] for line in lines[1:-1]] == list(summary.metrics)
+    assert lines[1].split() == ["best@1", "0.375", "0.250", "to", "0.500"]
+    assert "2 to 4" in lines[-1]
+
+
+def test_bad_requests_are_refused():
+    with pytest.raises(UserError, match="no candidates"):
+        summarize([])
+    with pytest.raises(UserError, match="pool size, 2"):
+        summarize(pool("a", np.eye(2)), ks=[3])
+    with pytest.raises(UserError, match="prompt 'a' must all have"):
+        summarize(pool("a", np.eye(2)) + pool("a", np.eye(3)))

@@ -1,0 +1,152 @@
+import html
+import json
+import re
+
+import pytest
+
+from vpo_jax.errors import UserError
+from vpo_jax.evaluation.candidates import CandidateRow, write_candidates
+from vpo_jax.evaluation.report import write_report
+from vpo_jax.evaluation.runs import read_runs
+
+MARKUP = r"<i id='x'>$\nosuch$ & {{ 7 * 7 }}"
+
+
+def write_lines(path, lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def make_run(folder, lines=(), **config):
+    folder.mkdir(parents=True)
+    document = {"format": 1, "config": {"task": "maze", "seed": 0, **config}, "versions": {"jax": "1"}}
+    (folder / "config.json").write_text(json.dumps(document))
+    write_lines(folder / "metrics.jsonl", lines)
+    return folder
+
+
+def make_table(folder, prompt="p", names=("gold", "diamond"), text="UP"):
+    rewards = [dict(zip(names, vector, strict=False)) for vector in [(1.0, 0.0, 1.0), (0.0, 0.5, 0.0)]]
+    rows = [CandidateRow(prompt, i, 0, text, vector, 0.5 / (i + 1), None) for i, vector in enumerate(rewards)]
+    write_candidates(rows, folder / "candidates.jsonl")
+    return folder
+
+
+def report(tmp_path, *runs):
+    write_report(runs, tmp_path / "out" / "report.html")
+    return (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+
+
+def table_rows(page):
+    rows = [re.findall(r"<t[hd][^>]*>(.*?)</t[hd]>", row) for row in re.findall("<tr>.*", page)]
+    return {label: cells for label, *cells in rows}
+
+
+def test_runs_and_an_evaluation_are_compared_on_one_self_contained_page(tmp_path):
+    lines = [{"step": 1, "reward": 0.5, "kl": None}, {"step": 2, "reward": 0.6, "reward/gold": 1, "eval/best@1": 0.2}]
+    first = make_run(tmp_path / "a", lines, method="grpo", loss={"clip": 0.2})
+    second = make_run(tmp_path / "b", [{"step": 1, "reward": None}], method="sft", loss={"clip": 0.3})
+    make_table(first / "eval", names=("gold", "diamond", "shiny"))
+    write_lines(first / "samples.jsonl", [{"step": 1, "prompt": "S E", "completion": "LEFT", "rewards": [[1 / 3]]}])
+    page = report(tmp_path, first, second, make_table(tmp_path / "untrained", text="DOWN"))
+
+    rows = table_rows(page)
+    assert (rows["method"], rows["loss.clip"]) == (["grpo", "sft", "–"], ["0.2", "0.3", "–"])
+    assert "seed" not in rows
+    assert (rows["best@1"], rows["best@2"], rows["reward/shiny"]) == (["0.375"] * 2, ["0.500"] * 2, ["0.500", "–"])
+    assert re.findall(r'(?:src|href)="(.{15})', page) == ["data:image/png;"] * 5
+    assert "conflict most: diamond and gold" in page
+    assert all(text in page for text in ("S E", "LEFT", "[[0.333]]", "DOWN", f"vpo eval --run={second}"))
+    assert "different prompts" not in page
+
+
+def test_text_from_users_and_models_stays_text(tmp_path):
+    run = make_run(tmp_path / MARKUP, [{"step": 1, f"reward/{MARKUP}": 1}], model=MARKUP)
+    make_table(run / "eval", prompt=MARKUP, names=(MARKUP, "b"))
+    write_lines(run / "samples.jsonl", [{"step": 1, "prompt": MARKUP, "completion": f"</pre>{MARKUP}\ud83d"}])
+    page = report(tmp_path, run)
+    assert "<i " not in page
+    assert f"</pre>{MARKUP}?" in html.unescape(page)
+
+
+def test_a_run_that_has_just_begun_says_what_is_missing(tmp_path):
+    page = html.unescape(report(tmp_path, make_run(tmp_path / "new run")))
+    assert f"vpo eval --run='{tmp_path}/new run'" in page
+    assert "has logged no step yet" in page
+    assert "<img" not in page
+
+
+def test_evaluations_that_do_not_compare_are_pointed_out(tmp_path):
+    page = report(tmp_path, make_table(tmp_path / "a", "p", ["right"]), make_table(tmp_path / "b", "q", ["right"]))
+    assert "different prompts" in page
+    assert "no Pareto scatter" in page
+
+
+def test_results_serve_without_their_table(tmp_path):
+    results = {"format": 1, "model": "m", "metrics": {"best@1": 0.25}, "intervals": {"best@1": [0.2, 0.3]}}
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    assert table_rows(report(tmp_path, tmp_path))["best@1"] == ["0.250 (0.200 to 0.300)"]
+
+
+def test_only_the_last_line_of_a_log_may_be_torn(tmp_path):
+    log = make_run(tmp_path / "a") / "metrics.jsonl"
+    log.write_bytes(b'{"step": 1, "loss": 5}\n{"step": 1, "loss": 2}\n{"step": 2, "reward/\xc3')
+    assert read_runs([log.parent])["a"].history == [{"step": 1, "loss": 2}]
+    log.write_bytes(log.read_bytes() + b'\n{"step": 3}\n')
+    with pytest.raises(UserError, match=r"metrics\.jsonl, line 3"):
+        read_runs([log.parent])
+
+
+def test_folders_of_the_same_name_are_told_apart(tmp_path):
+    folders = [make_run(tmp_path / name) for name in ("vpo/seed0", "grpo/seed0", "grpo/seed1")]
+    assert list(read_runs([*folders, f"{folders[0]}/"])) == ["vpo/seed0", "grpo/seed0", "seed1"]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (None, "holds no run"),
+        ('{"model_type": "llama"}', "holds no run"),
+        ('{"format": 2}', "format 2.*Upgrade"),
+        ('{"format": 1, "config": 3}', "config.json: field 'config'"),
+        ("{", "config.json: not a valid JSON"),
+    ],
+)
+def test_a_folder_that_is_no_run_is_refused_and_nothing_is_written(tmp_path, config, message):
+    if config:
+        (tmp_path / "config.json").write_text(config)
+    with pytest.raises(UserError, match=message):
+        report(tmp_path, tmp_path)
+    assert not (tmp_path / "out").exists()
+
+
+def test_bad_arguments_are_refused(tmp_path):
+    run = make_run(tmp_path / "a")
+    for runs, out, message in [
+        ([], "r.html", "at least one run"),
+        ([tmp_path / "missing"], "r.html", "is not a folder"),
+        ([run], "a/metrics.jsonl", "one HTML file"),
+        ([run], "a/config.json/r.html", "Cannot write"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            write_report(runs, tmp_path / out)
+
+
+def make_search(folder, stop="public", problems=(0, 1), **metrics):
+    make_table(folder)
+    metrics = {"solved@1": 0.25, "solved@2": 0.5, "tokens@1": 9, "tokens@2": 16} | metrics
+    results = {"search": {"strategy": MARKUP, "stop": stop}, "problems": problems, "metrics": metrics}
+    (folder / "results.json").write_text(json.dumps(results))
+    return folder
+
+
+def test_searches_share_one_plot_and_get_no_best_at_k(tmp_path):
+    run = make_run(tmp_path / "run")
+    make_search(run / "search" / "inside", stop="oracle")
+    page = report(tmp_path, run, make_search(tmp_path / "apart", **{"solved@2": 0.75}))
+    rows = table_rows(page)
+    assert rows["solved@2"] == ["0.500", "0.750"] and "best@1" not in rows
+    assert page.count("<img") == 1 and "a ceiling: run/inside" in page and "<i " not in page
+    assert "different problems" not in page
+    assert "different problems" in report(tmp_path, run, make_search(tmp_path / "other", problems=(0, 2)))
+    with pytest.raises(UserError, match="Run `vpo search` again"):
+        report(tmp_path, make_search(tmp_path / "torn", **{"solved@4": 1}))

@@ -1,0 +1,45 @@
+import json
+import re
+
+import jax
+import pytest
+
+from tests.support import SMALL
+from vpo_jax import TrainConfig
+from vpo_jax.model.decoder import ModelSpec
+from vpo_jax.model.sharding import make_mesh
+from vpo_jax.run.defaults import fill_training
+from vpo_jax.run.dry_run import dry_run, programs
+from vpo_jax.tasks.builtin.vpo.maze import Maze
+
+SHAPES = {"task": "maze", "prompts_per_step": 4, "max_prompt_tokens": 200, "max_new_tokens": 32, "dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize(("platform", "attention"), [("tpu", "xla"), ("cuda", "xla"), ("tpu", "splash")])
+def test_the_sampler_and_the_update_lower_for_accelerators(monkeypatch, platform, attention):
+    monkeypatch.setattr(ModelSpec, "on_cpu", False)
+    jax.clear_caches()
+    mesh = make_mesh("fsdp=2,tp=2")
+    config = fill_training(TrainConfig(**SHAPES), Maze(), 4096, mesh)
+    text = {}
+    for name, program in programs(config, ModelSpec(SMALL, mesh, "bfloat16", attention=attention), 200).items():
+        leaves, tree = jax.tree.flatten(program.arguments)
+
+        def flat(*leaves, program=program, tree=tree):
+            return jax.tree.leaves(program.function(*tree.unflatten(leaves), **program.options))
+
+        exported = jax.export.export(jax.jit(flat), platforms=[platform])(*leaves)
+        assert exported.platforms == (platform,) and exported.nr_devices == 4
+        text[name] = exported.mlir_module()
+    jax.clear_caches()
+    assert ("tpu_custom_call" in text["gradient"]) == (attention == "splash")
+
+
+def test_a_dry_run_needs_only_the_config_and_sees_the_state_split(tmp_path):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 1024}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3", "num_attention_heads": 32, **sizes}))
+    table = dry_run(TrainConfig(**SHAPES, model=str(tmp_path), mesh="fsdp=2,tp=2", kl_coef=0.0, out=tmp_path / "run"))
+    weights = 16 * (3 * 2048 * 8192 + 4 * 2048 * 4096) * 4 / 2**30
+    needed = float(re.search(r"optimizer +([\d.]+) GiB", table)[1])
+    assert weights <= needed < 1.3 * weights  # weights, gradient and two moments, over four devices
+    assert [path.name for path in tmp_path.iterdir()] == ["config.json"]

@@ -1,0 +1,127 @@
+import asyncio
+import functools
+
+import numpy as np
+import pytest
+
+from vpo_jax.errors import UserError
+from vpo_jax.tasks.adapters import trl
+from vpo_jax.tasks.adapters.custom import task, trl_task
+from vpo_jax.tasks.base import NoVerdictError
+from vpo_jax.tasks.records import read_records
+from vpo_jax.tasks.registry import make_task
+from vpo_jax.types import Prompting
+
+RECORD = {"prompt": "2 + 2?", "solution": "4"}
+
+
+def exact(completions, solution, **kwargs):
+    return [float(text == gold) for text, gold in zip(completions, solution, strict=True)]
+
+
+async def length(completions, scale=1, **kwargs):
+    await asyncio.sleep(0)
+    return np.array([scale * len(text) for text in completions])
+
+
+def tokens(completion_ids, **kwargs):
+    return [sum(ids) for ids in completion_ids]
+
+
+def judge(source, reply, record=RECORD):
+    made = make_task(source)
+    return made.step(made.start(read_records(made, [record])[0], Prompting())[1], reply).candidates[0].rewards
+
+
+@pytest.fixture(autouse=True)
+def fresh_warnings():
+    trl._warn_once.cache_clear()
+
+
+def test_each_function_is_a_dimension():
+    functions = [exact, length, functools.partial(length, scale=2)]
+    assert make_task(functions).dimensions(RECORD) == ("exact", "length_2", "length_3")
+    assert (judge(functions, "4"), judge(functions, " 4"), judge(exact, "4")) == ((1, 1, 2), (0, 2, 4), (1,))
+    assert trl_task(functions, weights=[2, 1, 1]).weights(RECORD) == (0.5, 0.25, 0.25)
+
+
+@pytest.mark.parametrize(
+    "prompt, completion",
+    [("Hi", "Yo"), ([{"role": "user", "content": "Hi"}], [{"role": "assistant", "content": "Yo"}])],
+)
+def test_the_keywords_are_those_of_the_grpo_trainer(prompt, completion):
+    seen = {}
+
+    def spy(**kwargs):
+        seen.update(kwargs)
+        return [1]
+
+    judge(spy, "Yo", {"prompt": prompt, "level": 3, "completion": "Hello"})
+    assert (seen.pop("prompts"), seen.pop("completions"), seen.pop("level")) == ([prompt], [completion], [3])
+    assert seen.keys() == {"completion_ids", "trainer_state", "log_extra", "log_metric"}
+
+
+def test_what_has_no_counterpart_works_with_a_notice(caplog):
+    def staged(completions, trainer_state, log_metric):
+        log_metric("seen", 1.0)
+        return [1 - trainer_state.global_step / trainer_state.max_steps]
+
+    assert judge(staged, "a") == judge(staged, "b") == (1,)
+    assert caplog.text.count("global_step, which stays 0") == caplog.text.count("'seen'") == 1
+
+
+def test_token_ids_come_from_the_named_tokenizer(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "a": 1, "b": 2}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert judge(make_task(tokens, {"tokenizer": tmp_path}), "b a b") == (5,)
+    with pytest.raises(UserError, match="tokenizer=MODEL"):
+        judge(tokens, "b")
+
+
+def test_none_for_one_answer_is_no_verdict():
+    def flaky(completions, **kwargs):
+        return [None if text == "odd" else 1 for text in completions]
+
+    with pytest.raises(NoVerdictError, match="flaky"):
+        judge([exact, flaky], "odd")
+
+
+def test_none_for_a_whole_record_leaves_the_other_dimensions(caplog):
+    def maths_only(completions, kind, **kwargs):
+        return [1 if each == "maths" else None for each in kind]
+
+    poem = {**RECORD, "kind": "poem"}
+    assert judge([exact, maths_only], "4", poem) == (1, 0)
+    assert "maths_only returns None" in caplog.text
+    with pytest.raises(NoVerdictError):
+        judge(maths_only, "4", poem)
+
+
+def test_a_penalty_needs_a_floor():
+    def penalty(completions, **kwargs):
+        return [-1]
+
+    with pytest.raises(UserError, match="floors="):
+        judge([exact, penalty], "4")
+    floors = {"penalty": -1}
+    assert judge([exact, task(floors=floors)(penalty)], "4") == judge(trl_task([exact, penalty], floors=floors), "4")
+    assert judge(trl_task([exact, penalty], floors=floors), "") == (0, -1)
+
+
+@pytest.mark.parametrize(
+    "source, message",
+    [
+        ([], "empty"),
+        (["owner/reward-model"], "preference"),
+        ([exact, lambda record, answer: 1], "TRL's keywords"),
+        (lambda completions, gold: [1], "record 0: field 'gold' is missing"),
+        (lambda completions: [1, 1], "a list of one"),
+        (lambda completions: 1, "a list of one"),
+    ],
+)
+def test_mistakes_name_the_mend(source, message):
+    with pytest.raises(UserError, match=message):
+        judge(source, "4")

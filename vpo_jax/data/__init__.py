@@ -1,0 +1,1 @@
+"""Record files, and the fields and chat messages in them."""

@@ -1,0 +1,246 @@
+"""The candidate table: one row per sampled answer, with its reward vector.
+
+It is a stored format. Columns may be added, since readers ignore those they do not know; `FORMAT` rises only
+when the meaning of an existing column changes.
+"""
+
+import ast
+import collections
+import dataclasses
+import json
+import logging
+import os
+import re
+import statistics
+import textwrap
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from etils import epath
+
+from vpo_jax.data.fields import convert, field
+from vpo_jax.errors import FieldError, UserError
+from vpo_jax.evaluation.transcript import Passages, marked_answer, transcript
+from vpo_jax.tasks.records import read_rows
+
+FORMAT = 1
+
+_OPTIONAL = "figures", "turns", "gold_class", "predicted_class", "step", "parent", "selected", "revised"
+_REWARD_COLUMN = re.compile(r"rewards?[_/. ](.+)", re.IGNORECASE)
+_TOTAL_ROW = re.compile(r"(grand )?totals?|sum|mean|average", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # 1,200 could be either, and is refused.
+
+
+@dataclasses.dataclass(frozen=True)
+class CandidateRow:
+    """One answer to one prompt. The rows of a prompt are its pool, and share their reward dimensions."""
+
+    prompt_id: str
+    rollout: int  # which of the prompt's rollouts wrote it
+    candidate: int  # its place within that rollout
+    text: str
+    rewards: dict[str, float]  # by dimension name
+    score: float  # under the deployment weights
+    solved: bool | None  # None if unknown
+    parsed: bool = True
+    tokens: float | None = None  # its share of the rollout's cost
+    seconds: float | None = None
+    figures: dict[str, float] | None = None  # the task's own metrics of the answer or the episode
+    turns: list[dict[str, Any]] | None = None  # an episode's transcript
+    gold_class: str | None = None  # where the answer is one of a few classes
+    predicted_class: str | None = None  # None also if the answer names none
+    step: int | None = None  # in a search: its place among the prompt's tries, from 0
+    parent: int | None = None  # the step of the candidate that it revises
+    selected: bool | None = None  # the search returned it
+    revised: bool | None = None  # the search built on it
+
+    def __str__(self) -> str:
+        """The answer or the whole episode, with its rewards and any broken rules."""
+        return "\n".join(f"{label}\n{textwrap.indent(text, '    ')}" for label, text in passages(self))
+
+
+def passages(row: CandidateRow) -> Passages:
+    return transcript(row.turns) if row.turns else marked_answer(row.text, row.rewards)
+
+
+def by_prompt(rows: Iterable[CandidateRow]) -> dict[str, list[CandidateRow]]:
+    """Each prompt's pool, in order of first appearance."""
+    pools: dict[str, list[CandidateRow]] = {}
+    for row in rows:
+        pools.setdefault(row.prompt_id, []).append(row)
+    return pools
+
+
+def write_candidates(rows: Iterable[CandidateRow], path: str | os.PathLike[str]) -> None:
+    """Writes JSON lines. A reader sees the old table or the whole new one, never a part."""
+    lines = [json.dumps(_columns(row), allow_nan=False, default=_from_numpy) for row in rows]
+    target = epath.Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
+    partial.write_text("".join(f"{line}\n" for line in lines))
+    partial.replace(target)
+
+
+def read_candidates(path: str | os.PathLike[str]) -> list[CandidateRow]:
+    """Reads a table in JSON lines, JSON, CSV or parquet. Only a prompt id and rewards are required."""
+    rows = []
+    pools: dict[str, _Pool] = collections.defaultdict(_Pool)
+    for place, record in read_rows(path):
+        try:
+            rows.append(_read_row(record, pools))
+        except FieldError as error:
+            raise UserError(f"{place}: {error}") from None
+    last = rows[-1].prompt_id
+    if _TOTAL_ROW.fullmatch(last) and sum(row.prompt_id == last for row in rows) == 1:
+        logging.getLogger(__name__).warning(
+            "%s: %r is read as a prompt. If it is a row of totals, remove it.", place, last
+        )
+    return rows
+
+
+def _columns(row: CandidateRow) -> dict[str, Any]:
+    absent = [name for name in _OPTIONAL if getattr(row, name) is None]
+    return {"format": FORMAT} | {name: value for name, value in vars(row).items() if name not in absent}
+
+
+def _from_numpy(value: Any) -> Any:
+    return value.item()
+
+
+@dataclasses.dataclass
+class _Pool:
+    """What the rows read so far say of one prompt."""
+
+    dimensions: tuple[str, ...] = ()
+    rollouts: dict[int, set[int]] = dataclasses.field(default_factory=dict)
+
+    def align(self, rewards: dict[str, float]) -> dict[str, float]:
+        self.dimensions = self.dimensions or tuple(rewards)
+        if set(rewards) != set(self.dimensions):
+            raise FieldError(
+                "rewards",
+                f"has the dimensions {list(rewards)}, but this prompt's first row has {list(self.dimensions)}. "
+                "Give every candidate of a prompt a number for each dimension, or remove the row.",
+            )
+        return {name: rewards[name] for name in self.dimensions}
+
+    def seat(self, rollout: int | None, candidate: int | None) -> tuple[int, int]:
+        """Numbers a row that lacks numbers: without a rollout, it is a rollout of its own."""
+        if rollout is None:
+            rollout = len(self.rollouts)
+            while rollout in self.rollouts:
+                rollout += 1
+        taken = self.rollouts.setdefault(rollout, set())
+        if candidate is None:
+            candidate = max(taken, default=-1) + 1
+        if candidate in taken:
+            raise FieldError(
+                "candidate",
+                f"repeats candidate {candidate} of this prompt's rollout {rollout}. Remove the copy, or renumber it.",
+            )
+        taken.add(candidate)
+        return rollout, candidate
+
+
+def _read_row(record: Mapping[str, Any], pools: Mapping[str, _Pool]) -> CandidateRow:
+    given = {str(name).strip(): value for name, value in record.items() if not _is_blank(value)}
+    cells = {re.sub(r"[ -]", "_", name.lower()): value for name, value in given.items()}
+    if (version := _amount(cells, "format", int)) is not None and version > FORMAT:
+        raise FieldError("format", f"is {version}, but this vpo_jax reads up to format {FORMAT}. Upgrade vpo_jax.")
+    prompt_id = _prompt_id(cells.get("prompt_id"), record)
+    rewards = pools[prompt_id].align(_rewards(cells, given))
+    rollout, candidate = pools[prompt_id].seat(_amount(cells, "rollout", int), _amount(cells, "candidate", int))
+    return CandidateRow(
+        prompt_id=prompt_id,
+        rollout=rollout,
+        candidate=candidate,
+        text=str(cells.get("text", "")),
+        rewards=rewards,
+        score=_number("score", cells["score"]) if "score" in cells else statistics.fmean(rewards.values()),
+        solved=_flag(cells, "solved"),
+        parsed=_flag(cells, "parsed") is not False,
+        tokens=_amount(cells, "tokens", float),
+        seconds=_amount(cells, "seconds", float),
+        figures=field(cells, "figures", dict) if version and "figures" in cells else None,
+        turns=field(cells, "turns", list) if version and "turns" in cells else None,
+        gold_class=field(cells, "gold_class", str, None),
+        predicted_class=field(cells, "predicted_class", str, None),
+        step=_amount(cells, "step", int) if version else None,  # In other stacks' tables these words mean other things.
+        parent=_amount(cells, "parent", int) if version else None,
+        selected=_flag(cells, "selected") if version else None,
+        revised=_flag(cells, "revised") if version else None,
+    )
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value)
+
+
+def _prompt_id(value: Any, record: Mapping[str, Any]) -> str:
+    if value is None:
+        columns = ", ".join(map(str, record))[:200]
+        raise FieldError("prompt_id", f"is missing. Give a prompt's candidates the same id. This row has: {columns}.")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, str | int):
+        raise FieldError("prompt_id", f"must be text or a whole number, not {value!r:.60}.")
+    return str(value).strip()
+
+
+def _rewards(cells: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, float]:
+    """A blank or null entry is a dimension that this prompt lacks, as columnar files have to write it."""
+    columns = {match[1]: name for name in given if (match := _REWARD_COLUMN.fullmatch(name))}
+    if "rewards" not in cells and columns:
+        return {dimension: _number(name, given[name]) for dimension, name in columns.items()}
+    field = "reward" if "reward" in cells and "rewards" not in cells else "rewards"
+    named = _name_dimensions(field, cells.get(field))
+    rewards = {str(name): _number(f"{field}.{name}", value) for name, value in named.items() if not _is_blank(value)}
+    if not rewards:
+        raise FieldError(
+            field, 'is missing or empty. Give a mapping such as {"correct": 1}, a list, or reward_<name> columns.'
+        )
+    return rewards
+
+
+def _name_dimensions(field: str, value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        value = _decode(field, value.strip())
+    if isinstance(value, Mapping):
+        return value
+    if not isinstance(value, list | tuple):
+        return {"reward": value}
+    if all(isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str) for pair in value):
+        return dict(value)  # Parquet's map type.
+    return {f"dim_{index}": entry for index, entry in enumerate(value)}
+
+
+def _decode(field: str, text: str) -> Any:
+    """JSON, or the Python literal that pandas writes into a CSV cell."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise FieldError(field, f'is not valid JSON: {text!r:.60}. Write it as {{"name": 0.5}} or [0.5, 1].')
+
+
+def _number(field: str, value: Any) -> float:
+    """A verifier's true or false counts as 1 or 0."""
+    word = str(value).strip().lower()
+    if word in ("true", "false"):
+        return float(word == "true")
+    return convert(word.replace(",", ".") if _DECIMAL_COMMA.fullmatch(word) else value, float, field)
+
+
+def _amount(cells: Mapping[str, Any], field: str, kind: type) -> Any:
+    if field not in cells:
+        return None
+    if (amount := convert(_number(field, cells[field]), kind, field)) < 0:
+        raise FieldError(field, f"must be 0 or more, not {amount}.")
+    return amount
+
+
+def _flag(cells: Mapping[str, Any], field: str) -> bool | None:
+    if field not in cells:
+        return None
+    return convert(str(cells[field]).removesuffix(".0"), bool, field)  # Data frames write 1 as 1.0.

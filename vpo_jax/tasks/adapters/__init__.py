@@ -1,0 +1,1 @@
+"""Tasks made from other things: a reward function, or TRL's."""

@@ -1,0 +1,265 @@
+"""A `Task` around a user's reward function and the optional parts that they gave with it."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import inspect
+import math
+import numbers
+import random
+import reprlib
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from vpo_jax.data.fields import find_key, own_completion, prompt_field
+from vpo_jax.errors import FieldError, UserError, check_choice
+from vpo_jax.tasks.adapters.function_review import PublicFields, read_review
+from vpo_jax.tasks.base import NoVerdictError, SingleTurnTask
+from vpo_jax.tasks.records import read_records
+from vpo_jax.types import Message, Prompting, Record, Review, Split
+from vpo_jax.user_file import describe
+
+PROBES = ("This is a short answer.", "1")  # stand-ins for answers, to see what a function returns
+_NAMES = "__dimensions__"  # carries the names to the workers, within the record
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Parts:
+    """The keywords of `vpo_jax.task`, which describes them."""
+
+    dimensions: Sequence[str] | Callable[[Record], Sequence[str]] | None = None
+    weights: Mapping[str, float] | Sequence[float] | None = None
+    floors: Mapping[str, float] | Sequence[float] | None = None
+    prompt: Callable[[Record], str | list[Message]] | None = None
+    parse: Callable[[Record, str], str | None] | None = None
+    solved: Callable[[Record, dict[str, float]], bool] | None = None
+    example: Callable[[Record, random.Random], str | None] | None = None
+    mistake: Callable[[Record, random.Random], str | None] | None = None
+    public: Sequence[str] | Callable[[Record], Record | None] | None = None
+    review: Callable[[Record, str], Any] | None = None
+    records: Callable[[Split], Iterable[Record]] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FunctionTask(SingleTurnTask):
+    """Unless they are stated, the dimensions are found by calling the function on the first record."""
+
+    _functions: tuple[Callable[..., Any], ...]  # one, unless a subclass gives several a meaning
+    _parts: Parts
+    _found: list[str] = dataclasses.field(default_factory=list, init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for attribute in ("name", "__qualname__"):
+            object.__setattr__(self, attribute, "+".join(map(function_name, self._functions)))
+        if self._parts.public is not None and self._parts.review is None:
+            raise UserError(f"Task {self.name!r} has public= but no review=. Add `review=f(public, answer)`.")
+
+    def dimensions(self, record: Record) -> tuple[str, ...]:
+        stated = self._parts.dimensions
+        if _NAMES in record:
+            return record[_NAMES]
+        if stated is not None:
+            return _check_names(_call_user(stated, record) if callable(stated) else stated)
+        if not self._found:
+            with contextlib.redirect_stdout(sys.stderr):  # Standard output is for results.
+                self._found[:] = self._probe(record)
+        return tuple(self._found)
+
+    def weights(self, record: Record) -> tuple[float, ...]:
+        weights = self._by_dimension(record, "weights", default=1.0)
+        if min(weights) < 0 or sum(weights) == 0:
+            raise UserError(f"The weights of {self.name!r} are {weights}. None may be negative, and not all 0.")
+        return tuple(weight / sum(weights) for weight in weights)
+
+    def floors(self, record: Record) -> tuple[float, ...]:
+        return self._by_dimension(record, "floors", default=0.0)
+
+    def prepare(self, record: Record) -> Record:
+        prepared = {key: value for key, value in record.items() if key != "completion"} | own_completion(record)
+        for check in (self.prompt, self.weights, self.floors, self.public):
+            check(prepared)
+        return prepared
+
+    def records(self, split: Split) -> Sequence[Record]:
+        if self._parts.records is None:
+            return super().records(split)
+        return read_records(self, _call_user(self._parts.records, split), split)
+
+    def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Any]:
+        return super().start({**record, _NAMES: self.dimensions(record)}, prompting)
+
+    def prompt(self, record: Record) -> str | list[Message]:
+        if self._parts.prompt is None:
+            return prompt_field(record, "prompt", "question")
+        return prompt_field({"prompt": _call_user(self._parts.prompt, own_fields(record))}, "prompt")
+
+    def parse(self, record: Record, text: str) -> str | None:
+        if self._parts.parse is None:
+            return text.strip() or None
+        return _check_text("parse", self._parts.parse(own_fields(record), text))
+
+    def reward(self, record: Record, answer: str) -> Sequence[float]:
+        names = self.dimensions(record)
+        rewards = self._in_order(resolve(self._functions[0](own_fields(record), answer)), names)
+        if None in rewards:
+            raise NoVerdictError(f"{self.name} returned None for {names[rewards.index(None)]!r}")
+        return [reward for reward in rewards if reward is not None]
+
+    def solved(self, record: Record, rewards: Sequence[float]) -> bool:
+        if self._parts.solved is None:
+            return super().solved(record, rewards)
+        return bool(self._parts.solved(own_fields(record), dict(zip(self.dimensions(record), rewards, strict=True))))
+
+    def example(self, record: Record, rng: random.Random) -> str | None:
+        if self._parts.example is None:
+            return None
+        return _check_text("example", _call_user(self._parts.example, own_fields(record), rng))
+
+    def mistake(self, record: Record, rng: random.Random) -> str | None:
+        if self._parts.mistake is None:
+            return None
+        return _check_text("mistake", _call_user(self._parts.mistake, own_fields(record), rng))
+
+    def public(self, record: Record) -> Record | None:
+        chosen = self._parts.public
+        if chosen is None:
+            return None if self._parts.review is None else {"prompt": self.prompt(record)}
+        if not callable(chosen):
+            if missing := [name for name in chosen if find_key(record, name) not in record]:
+                raise FieldError(missing[0], "is missing, and the task's public= names it. Add it to the record.")
+            return {name: record[find_key(record, name)] for name in chosen}
+        public = _call_user(chosen, own_fields(record))
+        if public is not None and not isinstance(public, Mapping):
+            raise UserError(f"The task's public function returned {reprlib.repr(public)}. Return a dict, or None.")
+        return public
+
+    def review(self, public: Record, answer: str) -> Review:
+        assert self._parts.review is not None  # Else no record has a public part.
+        return read_review(resolve(self._parts.review(PublicFields(public), answer)))
+
+    def _probe(self, record: Record) -> tuple[str, ...]:
+        """Tries several answers, the likely good ones first: a function may fail, or return early, on a poor one."""
+        golds = [record.get("completion"), self.example(record, random.Random(0)), record.get("answer")]
+        results: list[Any] = []
+        problem = "none of them gave a reward"
+        for text in [*(str(gold) for gold in golds if gold is not None), *PROBES]:
+            try:
+                answer = self.parse(record, text)
+                results.append(None if answer is None else resolve(self._functions[0](own_fields(record), answer)))
+            except UserError:
+                raise
+            except (Exception, SystemExit) as error:
+                problem = f"on {reprlib.repr(text)} it raised {describe(error, _filename(self._functions[0]))}"
+        results = [result for result in results if result is not None]
+        if not results:
+            raise UserError(
+                f"{self.name}(record, answer) was called on trial answers to find its dimensions, but {problem}. "
+                "Mend the function or the record, or state the names: `@vpo_jax.task(dimensions=[...])`."
+            )
+        if mappings := [result for result in results if isinstance(result, Mapping)]:
+            names = _check_names(list(max(mappings, key=lambda result: len(result))))
+        elif sized := [len(result) for result in results if is_sequence(result)]:
+            names = _check_names([f"reward_{i}" for i in range(1, max(sized) + 1)])
+        else:
+            names = (self.name,)
+        for result in results:
+            self._in_order(result, names)
+        return names
+
+    def _in_order(self, result: Any, names: tuple[str, ...]) -> list[float | None]:
+        if result is None:
+            return [None] * len(names)
+        if isinstance(result, Mapping):
+            values = [result[name] for name in names] if result.keys() == set(names) else []
+        else:
+            values = list(result) if is_sequence(result) else [result]
+        if len(values) != len(names):
+            raise UserError(
+                f"{self.name} returned {reprlib.repr(result)}, but its dimensions are {', '.join(names)}. Return "
+                "each of them, and no other, for every answer. `@vpo_jax.task(dimensions=...)` states the names, "
+                "as a list or as a function of the record."
+            )
+        for name, value in zip(names, values, strict=True):
+            if value is not None and (is_sequence(value) or isinstance(value, str) or not hasattr(value, "__float__")):
+                raise UserError(f"{self.name} returned {reprlib.repr(value)} for {name!r}. Return a number, or None.")
+        return [None if value is None else float(value) for value in values]
+
+    def _by_dimension(self, record: Record, keyword: str, *, default: float) -> tuple[float, ...]:
+        names, given = self.dimensions(record), getattr(self._parts, keyword)
+        if given is None or isinstance(given, Mapping):
+            if not callable(self._parts.dimensions):
+                for name in given or ():
+                    check_choice(f"dimension in {keyword}:", name, names)
+            given = [(given or {}).get(name, default) for name in names]
+        valid = is_sequence(given) and all(isinstance(x, numbers.Real) and math.isfinite(x) for x in given)
+        if not valid or len(given) != len(names):
+            raise UserError(
+                f"The {keyword} of {self.name!r} are {given!r}. Give a finite number for each of "
+                f"{', '.join(names)}: by name in a dict, or in that order in a list."
+            )
+        return tuple(map(float, given))
+
+
+def function_name(function: Any) -> str:
+    """The name of a function, of a partial's function, or of a callable object's class."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__name__", type(function).__name__)
+    return "reward" if name == "<lambda>" else name
+
+
+def resolve(result: Any) -> Any:
+    """What a call returned, awaited if the function is async."""
+    return asyncio.run_coroutine_threadsafe(result, _event_loop()).result() if inspect.iscoroutine(result) else result
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for good, since clients bind to theirs; on its own thread, since a notebook's is running."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
+    return loop
+
+
+def own_fields(record: Record) -> dict[str, Any]:
+    """A copy of the record as the user wrote it."""
+    return {key: value for key, value in record.items() if key != _NAMES}
+
+
+def _call_user(function: Callable[..., Any], record: Any, *arguments: Any) -> Any:
+    """Calls a user's function outside the workers, where its failure is a fault in their input."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            return function(record, *arguments)
+    except UserError:
+        raise
+    except Exception as error:
+        problem = describe(error, _filename(function))
+        if isinstance(error, KeyError) and error.args and isinstance(record, Mapping) and error.args[0] not in record:
+            raise FieldError(error.args[0], f"is missing: {problem}. Add it to the record.") from error
+        raise UserError(f"The task's own code raised {problem}. Mend it, or the record.") from error
+
+
+def _filename(function: Any) -> str | None:
+    return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", None)
+
+
+def is_sequence(value: Any) -> bool:
+    """Whether a value is a list, a tuple, or an array or tensor with an axis."""
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def _check_names(names: Any) -> tuple[str, ...]:
+    listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else ()
+    if not listed or not all(isinstance(name, str) and name for name in listed) or len(set(listed)) < len(listed):
+        raise UserError(f"The reward dimensions are {names!r}. Give a list of one or more distinct names, as text.")
+    return listed
+
+
+def _check_text(keyword: str, value: Any) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise UserError(f"The task's {keyword} function returned {reprlib.repr(value)}. Return text, or None.")
+    return value

@@ -1,0 +1,1 @@
+"""The tasks that come with the library, in a folder for each paper."""

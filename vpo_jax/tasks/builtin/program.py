@@ -1,0 +1,75 @@
+"""Tasks whose answer is a Python block, to be run in `vpo_jax.verify.sandbox`."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.tasks.options import check_number
+from vpo_jax.types import Record
+from vpo_jax.verify.sandbox.jail import Jail, find_bubblewrap
+from vpo_jax.verify.sandbox.runner import Limits, Sandbox
+
+_SPARE_OUTPUT = 16 << 20  # bytes beyond the longest expected output
+_MOST_SHOWN = 300  # characters of one input, output or error in feedback
+_OPENING = re.compile(r"```[ \t]*([\w+#-]*)$")
+_PYTHON = ("python", "python3", "py")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProgramTask(SingleTurnTask):
+    """The sandbox's settings, and the reading of code out of a reply."""
+
+    seconds: float = 6.0  # for each run
+    memory_mb: int = 2048
+    bubblewrap: bool = True  # False runs answers without it, even where it works
+
+    def __post_init__(self) -> None:
+        check_number(self, "seconds", least=0.01)
+        check_number(self, "memory_mb", least=64)
+        # Settled here and sent along to the workers, so that they cannot do other than `notices` says.
+        self._jail: Jail
+        jail = find_bubblewrap() if self.bubblewrap else Jail(problem="the setting bubblewrap is off")
+        object.__setattr__(self, "_jail", jail)
+
+    def notices(self) -> list[str]:
+        if self._jail.prefix:
+            return []
+        return [
+            f"Generated code can reach the network and read and write your files, because {self._jail.problem}. "
+            "Its time, memory and output are still limited. See docs/sandbox.md."
+        ]
+
+    def parse(self, record: Record, text: str) -> str | None:
+        """The first closed Python block; if there is none, the first that names no language."""
+        blocks = list(_fenced_blocks(text))
+        python = (code for language, code in blocks if language in _PYTHON)
+        return next(python, None) or next((code for language, code in blocks if not language), None)
+
+    def sandbox(self, *, preload: str = "", expected_bytes: int = 0) -> Sandbox:
+        limits = Limits(seconds=self.seconds, memory=self.memory_mb << 20, output=_SPARE_OUTPUT + expected_bytes)
+        return Sandbox(limits, self._jail, preload=preload)
+
+
+def shorten(text: str) -> str:
+    """Text for feedback, which says how much of it was left out."""
+    text = text.rstrip()
+    left_out = len(text) - _MOST_SHOWN
+    return f"{text[:_MOST_SHOWN]} [and {left_out:,} more characters]" if left_out > 0 else text
+
+
+def _fenced_blocks(text: str) -> Iterator[tuple[str, str]]:
+    """The language and the code of each closed block that is not empty, less its fence's indentation."""
+    language, indent = None, ""
+    lines: list[str] = []
+    for line in text.replace("\r\n", "\n").split("\n"):
+        if language is None:
+            if (start := line.rfind("```")) >= 0 and (opening := _OPENING.match(line.rstrip(), start)):
+                language, indent, lines = opening[1].lower(), line[:start] if line[:start].isspace() else "", []
+        elif line.lstrip().startswith("```") or line.rstrip().endswith("```"):
+            last = "" if line.lstrip().startswith("```") else line.rstrip().rstrip("`")
+            if code := "\n".join(each.removeprefix(indent) for each in (*lines, last)).rstrip().lstrip("\n"):
+                yield language, code
+            language = None
+        else:
+            lines.append(line)

@@ -1,0 +1,138 @@
+"""ToolRL (Qian et al. 2025): call the right tools with the right arguments, or none."""
+
+import dataclasses
+import json
+import random
+import re
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from vpo_jax.data.fields import field, own_completion, prompt_field
+from vpo_jax.errors import FieldError, UserError
+from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.tasks.parsing import last_element, multiset_f1, normalize
+from vpo_jax.types import Message, Record, Split
+
+_GOLD = "reward_model.ground_truth"
+_MAX_DEPTH = 32  # far under the recursion limit, so that whatever parses can also be written and compared
+_SEPARATOR = re.compile(r"[\s,]*")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,99})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+
+
+class _Call(NamedTuple):
+    name: str  # normalised
+    arguments: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tool(SingleTurnTask):
+    """The records' own prompts describe the tools and the format."""
+
+    name = "tool"
+    require_think: bool = True  # false where the chat template writes the think block itself
+
+    def dimensions(self, record: Record) -> tuple[str, ...]:
+        return ("format", "tool_name", "arg_key", "arg_value")
+
+    def prepare(self, record: Record) -> Record:
+        prompt, gold = prompt_field(record, "prompt"), field(record, _GOLD, str)
+        if "<tool_call>" in gold and not _read_calls(gold):
+            raise FieldError(_GOLD, 'has a <tool_call> that does not parse. Write {"name": ..., "parameters": {...}}.')
+        return {"prompt": prompt, "reward_model": {"ground_truth": gold}, **own_completion(record)}
+
+    def records(self, split: Split) -> Sequence[Record]:
+        raise UserError(
+            f"Task 'tool' has no records of its own. Pass ToolRL's {split}.parquet as the data: "
+            "it is under dataset/rlla_4k in github.com/qiancheng0/ToolRL."
+        )
+
+    def prompt(self, record: Record) -> str | list[Message]:
+        prompt = record["prompt"]
+        return prompt[-1:] if self.small and not isinstance(prompt, str) else prompt
+
+    def parse(self, record: Record, text: str) -> str | None:
+        thought, calls = last_element(text, "think") is not None, _read_calls(text)
+        # Without a call, plain text is an answer only where no call is due.
+        if not text.strip() or (not thought and not calls and _gold_calls(record)):
+            return None
+        return json.dumps([thought or not self.require_think, calls], sort_keys=True)
+
+    def reward(self, record: Record, answer: str) -> Sequence[float]:
+        thought, written = json.loads(answer)
+        calls, gold = [_Call(*call) for call in written], _gold_calls(record)
+        well_formed = float(thought and bool(calls) == bool(gold))
+        if not calls and not gold:
+            return [well_formed, 1.0, 1.0, 1.0]
+        pairs, count = _pair(calls, gold), max(len(calls), len(gold))
+        return [
+            well_formed,
+            multiset_f1((call.name for call in calls), (call.name for call in gold)),
+            sum(multiset_f1(list(ours), list(theirs)) for ours, theirs in pairs) / count,
+            sum(_match_arguments(ours, theirs) for ours, theirs in pairs) / count,
+        ]
+
+    def example(self, record: Record, rng: random.Random) -> str:
+        return record["reward_model"]["ground_truth"]
+
+
+def _gold_calls(record: Record) -> list[_Call]:
+    return _read_calls(record["reward_model"]["ground_truth"])
+
+
+def _read_calls(text: str) -> list[_Call]:
+    """The calls in the last <tool_call> element, up to the first thing that is not JSON."""
+    body, position, values = last_element(text, "tool_call") or "", 0, []
+    decoder = json.JSONDecoder()
+    while (gap := _SEPARATOR.match(body, position)) and gap.end() < len(body):
+        try:
+            value, position = decoder.raw_decode(body, gap.end())
+        except (ValueError, RecursionError):
+            break
+        values += value if isinstance(value, list) else [value]
+    calls = []
+    for value in values:
+        if isinstance(value, dict) and isinstance(value.get("name"), str) and _is_shallow(value, _MAX_DEPTH):
+            arguments = value.get("parameters", value.get("arguments"))
+            calls.append(_Call(_words(value["name"]), arguments if isinstance(arguments, dict) else {}))
+    return calls
+
+
+def _is_shallow(value: Any, depth: int) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > 0 and all(_is_shallow(item, depth - 1) for item in items)
+
+
+def _pair(calls: list[_Call], gold: list[_Call]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """(predicted, gold) arguments. Each gold call in turn takes an unused call: by name, then by shared keys."""
+    unused, pairs = list(calls), []
+    for wanted in gold[: len(calls)]:
+        fits = [(call.name == wanted.name, len(call.arguments.keys() & wanted.arguments.keys())) for call in unused]
+        pairs.append((unused.pop(fits.index(max(fits))).arguments, wanted.arguments))
+    return pairs
+
+
+def _match_arguments(predicted: dict[str, Any], gold: dict[str, Any]) -> float:
+    return sum(_match(predicted[key], gold[key]) for key in gold if key in predicted) / len(gold) if gold else 1.0
+
+
+def _match(predicted: Any, gold: Any) -> float:
+    if isinstance(gold, list):
+        return multiset_f1(map(_plain, predicted if isinstance(predicted, list) else [predicted]), map(_plain, gold))
+    if isinstance(gold, dict):
+        return multiset_f1(list(predicted), list(gold)) if isinstance(predicted, dict) else 0.0
+    if isinstance(gold, str) and isinstance(predicted, str):
+        return multiset_f1(_words(predicted).split(), _words(gold).split())
+    return float(_plain(predicted) == _plain(gold))
+
+
+def _plain(value: Any) -> Hashable:
+    """A form in which 5 equals "5" and true equals "True". Numbers keep their sign and their point."""
+    if isinstance(value, str):
+        return json.loads(value) if _NUMBER.fullmatch(value) else _words(value)
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    return json.dumps(value, sort_keys=True).lower()
+
+
+def _words(text: str) -> str:
+    return normalize(text, keep_articles=True)

@@ -1,0 +1,164 @@
+"""The owner's side of a sandbox: start one for an answer, and run that answer once for each test."""
+
+import contextlib
+import dataclasses
+import marshal
+import os
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, Literal, NamedTuple, Self, cast, get_args
+
+from vpo_jax.tasks.base import NoVerdictError
+from vpo_jax.verify.sandbox.jail import PACKAGE, Jail, site_folders, start_environment
+
+Ending = Literal["ok", "error", "time", "memory", "output", "processes"]  # "processes": too many, or one left running
+
+START_SECONDS = 20.0  # for Python to start, on a busy host
+GRACE_SECONDS = 3.0  # for the warden to clear up after a run
+# Loads this folder as a package of its own, since the rest of vpo_jax is not in the sandbox.
+_BOOT = "import sys; s = sys.modules['_sandbox'] = type(sys)('_sandbox'); s.__path__ = [{!r}]; import _sandbox.warden"
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """For each run."""
+
+    seconds: float  # by the clock
+    memory: int  # bytes
+    output: int  # bytes, for standard output and for each file
+
+
+class Run(NamedTuple):
+    ending: Ending
+    output: bytes  # untrusted
+
+
+class Sandbox:
+    """Fresh processes for one answer's runs, which share a scratch folder. Use it in a `with`, from one thread.
+
+    An answer is a list of sources that run in turn in one namespace. `preload` is trusted code that runs once, to
+    take imports out of the runs' time. The sandbox starts in the background, so that two can start side by side.
+    """
+
+    def __init__(self, limits: Limits, jail: Jail, *, preload: str = "") -> None:
+        self._limits = limits
+        self._state: Literal["starting", "ready", "broken"] = "starting"
+        self._ending: Ending = "ok"
+        settings = (limits.seconds, limits.memory, limits.output, preload, site_folders())
+        with contextlib.ExitStack() as stack:
+            scratch = None if jail.prefix else stack.enter_context(_scratch_folder())
+            self._control, theirs = map(stack.enter_context, socket.socketpair())
+            self._errors, self._report = stack.enter_context(_file()), stack.enter_context(_file())
+            self._process = subprocess.Popen(
+                jail.python("-c", f"{_BOOT.format(PACKAGE)}; s.warden.main{settings!r}"),
+                stdin=theirs.fileno(),
+                stdout=self._errors,
+                stderr=self._errors,
+                cwd=scratch,
+                env=start_environment(),
+                start_new_session=True,
+            )
+            theirs.close()
+            self._resources = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._resources:
+            with contextlib.suppress(OSError):
+                self._control.shutdown(socket.SHUT_RDWR)  # The warden kills what is running, and exits.
+            try:
+                self._process.wait(GRACE_SECONDS)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+
+    @property
+    def fault(self) -> str:
+        """Why the last run failed, in words that follow "Your code"; empty if it did not. The text is untrusted."""
+        if self._ending == "error":
+            report = os.pread(self._report.fileno(), self._limits.output, 0)
+            return report.decode(errors="replace") or "stopped before its end"
+        return {
+            "time": f"ran past the limit of {self._limits.seconds:g} seconds",
+            "memory": f"needed more than {self._limits.memory >> 20:,} MiB of memory",
+            "output": "wrote too much output",
+            "processes": "started too many processes, or left one running",
+        }.get(self._ending, "")
+
+    def run(self, answer: Sequence[str], stdin: bytes) -> Run:
+        """Runs the answer as a program. The output is what it printed."""
+        with _file() as stdout, _file() as unused:
+            self._begin("program", (list(answer),), stdin, stdout.fileno(), unused.fileno())
+            return Run(self._end(), self._read(stdout))
+
+    def call(self, answer: Sequence[str], name: str, arguments: bytes) -> Run:
+        """Calls the answer's function with one JSON argument per line. The output is the result, as JSON."""
+        with _file() as stdout, _file() as result:
+            self._begin("call", (list(answer), name), arguments, stdout.fileno(), result.fileno())
+            return Run(self._end(), self._read(result))
+
+    def check(self, answer: Sequence[str], *, judge: "Sandbox", setup: str, names: Sequence[str], test: str) -> bool:
+        """Whether `setup` and `test` run to their end in `judge`, where `names` are proxies for the answer's own."""
+        self._wait_ready()
+        judge._wait_ready()  # Neither side's start counts against the other's time.
+        ours, theirs = socket.socketpair()
+        with ours, theirs, _file() as stdout, _file() as judge_stdout:
+            self._begin("serve", (list(answer),), b"", stdout.fileno(), ours.fileno())
+            judge._begin("check", (setup, list(names), test), b"", judge_stdout.fileno(), theirs.fileno())
+        return [judge._end(), self._end()] == ["ok", "ok"]
+
+    def _wait_ready(self) -> None:
+        if self._state == "starting":
+            if self._receive(START_SECONDS) != "ready":
+                errors = self._read(self._errors).decode(errors="replace").strip()
+                raise NoVerdictError(f"the sandbox did not start: {errors or 'it gave no answer'}")
+            self._state = "ready"
+
+    def _begin(self, role: str, arguments: tuple[Any, ...], stdin: bytes, stdout: int, channel: int) -> None:
+        self._wait_ready()
+        os.ftruncate(self._report.fileno(), 0)
+        if self._state == "ready":
+            with (
+                _file(marshal.dumps((role, arguments))) as request,
+                _file(stdin) as given,
+                contextlib.suppress(ConnectionError),
+            ):
+                files = [request.fileno(), given.fileno(), stdout, channel, self._report.fileno()]
+                socket.send_fds(self._control, [b"r"], files)
+
+    def _end(self) -> Ending:
+        ending = self._receive(self._limits.seconds + GRACE_SECONDS) if self._state == "ready" else ""
+        if ending not in get_args(Ending):  # The answer has killed or stopped its warden, and fails the other tests.
+            self._state, ending = "broken", "error"
+        self._ending = cast(Ending, ending)
+        return self._ending
+
+    def _receive(self, seconds: float) -> str:
+        self._control.settimeout(seconds)
+        try:
+            return self._control.recv(64).decode(errors="replace")
+        except OSError:
+            return ""
+
+    def _read(self, file: IO[bytes]) -> bytes:
+        size = file.seek(0, 2)
+        file.seek(0)
+        return file.read(min(size, self._limits.output))
+
+
+def _scratch_folder() -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix="vpo-scratch-", ignore_cleanup_errors=True)
+
+
+@contextlib.contextmanager
+def _file(content: bytes = b"") -> Iterator[IO[bytes]]:
+    """A file without a name. Unlike a pipe it needs no pumping, and the kernel limits its size."""
+    with tempfile.TemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        file.seek(0)
+        yield file
