@@ -68,3 +68,13 @@ def test_a_turn_is_normalised_over_those_that_reach_it_or_else_over_all_turns():
         expected[batch, row, turn] = (rewards[batch, row, turn] - peers.mean()) / (peers.std() + 1e-6)
     result = jax.jit(kernels.turn_advantages)(np.where(mask, rewards, np.inf), mask)
     np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def test_merge_ties_evens_out_rounding_and_nothing_else():
+    near = np.nextafter(np.float32(1000), np.float32(0))
+    scores = np.array([[1000, near, np.nan], [1000, near, 999]], np.float32)
+    merged = jax.jit(kernels.merge_ties)(scores, ~np.isnan(scores))
+    np.testing.assert_array_equal(merged, [[1000, 1000, 0], scores[1]])
+    cancelled = np.array([1000 - near, 0], np.float32)
+    np.testing.assert_array_equal(kernels.merge_ties(cancelled), cancelled)
+    assert not np.ptp(kernels.merge_ties(cancelled, magnitude=np.full(2, 2000)))

@@ -24,6 +24,7 @@ def every_kernel(rewards):
         kernels.turn_advantages(tokens, mask, min_count=2),
         kernels.best_at_k(scores, 2),
         kernels.pass_at_k(scores > 0.5, 2),
+        kernels.merge_ties(scores, scores > 0.2),
         kernels.reward_diversity(tokens),
         kernels.policy_loss(tokens, tokens / 2, scores[:, None], mask=mask),
         kernels.kl_penalty(tokens, tokens / 2, mask=mask),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from vpo_jax import kernels
+from vpo_jax.kernels.subsets import expected_maxima
 
 best_at_k, pass_at_k, max_at_k = (
     jax.jit(kernel, static_argnums=1) for kernel in (kernels.best_at_k, kernels.pass_at_k, kernels.max_at_k_rewards)
@@ -55,3 +56,16 @@ def test_credit_is_exactly_equal_when_every_subset_has_the_same_maximum():
 def test_k_out_of_range_is_refused(kernel, k):
     with pytest.raises(ValueError, match="from 1 to the number of samples, 3"):
         kernel(np.ones(3), k)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_formula_keeps_numpy_arrays_on_the_host_in_double_precision():
+    scores = np.random.default_rng(0).normal(size=(2, 6))
+    maxima = [scores[:, list(itertools.combinations(range(6), k))].max(-1).mean(-1) for k in (1, 3, 6, 6)]
+    found = expected_maxima(scores, [1, 3, 6, 9])
+    assert type(found) is np.ndarray and isinstance(kernels.best_at_k(scores, 3), jax.Array)
+    np.testing.assert_allclose(found, np.transpose(maxima), rtol=1e-13)
+
+
+def test_a_score_that_cannot_win_may_be_minus_infinity():
+    assert best_at_k(np.array([-np.inf, 1, 4]), 2) == pytest.approx(3)

@@ -8,7 +8,7 @@ may hold anything, and its result is 0.
 from vpo_jax.kernels.dirichlet import dirichlet_weights
 from vpo_jax.kernels.diversity import reward_diversity
 from vpo_jax.kernels.losses import kl_penalty, loss_weights, policy_loss
-from vpo_jax.kernels.normalize import group_normalize, turn_advantages
+from vpo_jax.kernels.normalize import group_normalize, merge_ties, turn_advantages
 from vpo_jax.kernels.path import path_advantages, path_token_weights
 from vpo_jax.kernels.subsets import best_at_k, max_at_k_rewards, pass_at_k
 from vpo_jax.kernels.vpo import pool_advantages, set_reward, vpo_advantages
@@ -20,6 +20,7 @@ __all__ = [
     "kl_penalty",
     "loss_weights",
     "max_at_k_rewards",
+    "merge_ties",
     "pass_at_k",
     "path_advantages",
     "path_token_weights",

@@ -1,9 +1,15 @@
 """What every kernel does to its arguments first."""
 
+from typing import TypeVar
+
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
+
+# A function of these computes with its argument's own library, so NumPy callers compile nothing.
+Array = TypeVar("Array", jax.Array, np.ndarray)
 
 
 def as_float(values: ArrayLike, *, min_rank: int = 0) -> jax.Array:

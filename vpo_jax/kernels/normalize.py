@@ -1,5 +1,6 @@
 """Advantages as rewards relative to their peers."""
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -50,16 +51,21 @@ def turn_advantages(rewards: ArrayLike, mask: ArrayLike, *, min_count: int = 4) 
     return jnp.where(mask.sum(-2, keepdims=True) >= min_count, by_turn, overall)
 
 
-def merge_ties(scores: jax.Array, mask: jax.Array, *, magnitude: jax.Array | None = None) -> jax.Array:
-    """Makes a group's computed scores equal if only rounding parts them. `[..., G] → [..., G]`.
+def merge_ties(scores: ArrayLike, mask: ArrayLike | None = None, *, magnitude: ArrayLike | None = None) -> jax.Array:
+    """Makes a group's scores equal if only rounding parts them, and leaves other groups alone. `[..., G] → [..., G]`.
 
-    Near 1,000 one rounding is 6e-5, which `group_normalize` would blow up to an advantage of 1. `magnitude` is the
-    size of the terms that each score was summed from, where they may cancel.
+    Call it on scores that you have computed, such as weighted sums, before `group_normalize`. Near 1,000 one rounding
+    is 6e-5, which normalising would blow up to an advantage of 1. Where a score is a sum of terms that may cancel,
+    pass the sum of their absolute values as `magnitude`, `[..., G]`. Masked scores take no part in the comparison.
     """
+    scores = as_float(scores, min_rank=1)
+    mask = as_mask(mask, scores.shape)
+    magnitude = jnp.abs(scores) if magnitude is None else as_float(magnitude)
+    chex.assert_equal_shape([scores, magnitude])
     top = _largest(scores, mask)
-    rounding = 4 * jnp.finfo(scores.dtype).eps * _largest(jnp.abs(scores) if magnitude is None else magnitude, mask)
+    rounding = 4 * jnp.finfo(scores.dtype).eps * _largest(magnitude, mask)
     tied = jnp.all(top - scores < rounding, axis=-1, where=mask, keepdims=True)
-    return jnp.where(tied, top, scores)
+    return jnp.where(mask, jnp.where(tied, top, scores), 0)
 
 
 def _largest(values: jax.Array, mask: jax.Array) -> jax.Array:

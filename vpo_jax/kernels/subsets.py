@@ -4,32 +4,40 @@ They are products of ratios, never of binomials, which overflow float32 from N =
 """
 
 import operator
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from vpo_jax.kernels.inputs import as_float, as_mask
+from vpo_jax.kernels.inputs import Array, as_float, as_mask
 
 
 def best_at_k(scores: ArrayLike, k: int) -> jax.Array:
     """The expected maximum of k of the N scores, drawn without replacement. `[..., N] → [...]`."""
     scores = as_float(scores, min_rank=1)
-    size = scores.shape[-1]
-    _check_k(k, size)
-    contenders = jnp.sort(scores, descending=True)[..., : size - k + 1]
-    chance = _chance_of_winning(jnp.arange(size - k + 1), size, k)
-    return jnp.clip((chance * contenders).sum(-1), contenders[..., -1], contenders[..., 0])
+    _check_k(k, scores.shape[-1])
+    return expected_maxima(scores, [k])[..., 0]
 
 
 def pass_at_k(correct: ArrayLike, k: int) -> jax.Array:
     """1 − C(N − c, k) / C(N, k) for c correct samples (arXiv 2107.03374). `[..., N] → [...]`."""
-    correct = as_float(correct, min_rank=1) != 0
-    size = correct.shape[-1]
-    _check_k(k, size)
-    rank = jnp.arange(size)
-    log_miss = jnp.log1p(-_chance_of_entering(rank, size, k))
-    return jnp.abs(jnp.expm1(jnp.where(rank < correct.sum(-1, keepdims=True), log_miss, 0).sum(-1)))
+    return best_at_k(as_float(correct, min_rank=1) != 0, k)
+
+
+def expected_maxima(scores: Array, ks: Sequence[int]) -> Array:
+    """The formula of `best_at_k`, for NumPy and JAX arrays alike, at each of `ks`. `[..., N] → [..., len(ks)]`.
+
+    A k above N takes all N scores.
+    """
+    xp, size = scores.__array_namespace__(), scores.shape[-1]
+    rank, drawn = xp.arange(size), xp.asarray([min(k, size) for k in ks])[:, None]
+    ranked = xp.flip(xp.sort(scores, axis=-1), axis=-1)[..., None, :]
+    can_win = rank <= size - drawn
+    expected = (_chance_of_winning(rank, size, drawn) * xp.where(can_win, ranked, 0)).sum(-1)
+    # Rounding must not carry the result outside the scores that can win.
+    bounded: Array = xp.clip(expected, xp.where(can_win, ranked, xp.inf).min(-1), ranked[..., 0])
+    return bounded
 
 
 def max_at_k_rewards(rewards: ArrayLike, k: int, *, mask: ArrayLike | None = None) -> jax.Array:
@@ -46,29 +54,27 @@ def max_at_k_rewards(rewards: ArrayLike, k: int, *, mask: ArrayLike | None = Non
     order = jnp.argsort(jnp.where(mask, -rewards, jnp.inf))
     ranked = jnp.take_along_axis(jnp.where(mask, rewards, 0), order, axis=-1)
 
-    # Every subset reaches `least`. Counting from there keeps equal results exactly equal.
-    least = jnp.take_along_axis(ranked, count - drawn, axis=-1)
-    as_winner = jnp.where(rank < count - drawn, ranked - least, 0) * _chance_of_winning(rank, count, drawn)
+    # Every subset reaches `minimum`. Counting from there keeps equal results exactly equal.
+    minimum = jnp.take_along_axis(ranked, count - drawn, axis=-1)
+    as_winner = jnp.where(rank < count - drawn, ranked - minimum, 0) * _chance_of_winning(rank, count, drawn)
     # A winner's other k − 1 places are spread evenly over the ranks below it.
     to_each_below = as_winner * (drawn - 1) / jnp.maximum(count - 1 - rank, 1)
-    total = least * (drawn / count) + (as_winner + _sum_before(to_each_below))
+    total = minimum * (drawn / count) + (as_winner + _sum_before(to_each_below))
     return jnp.where(mask, jnp.take_along_axis(total, jnp.argsort(order), axis=-1), 0)
 
 
-def _chance_of_entering(rank: jax.Array, count: ArrayLike, k: ArrayLike) -> jax.Array:
-    """That a rank (0 is best) is in the subset, given that no better one is."""
-    left = count - rank
-    return jnp.where(left > k, k / jnp.maximum(left, 1), 1)
+def _chance_of_winning(rank: Array, count: Array | int, k: Array) -> Array:
+    """That a rank (0 is best) is the best in the subset: it is drawn, and no better one is."""
+    xp, left = rank.__array_namespace__(), count - rank
+    enters = xp.where(left > k, k / xp.maximum(left, 1), 0)  # given that no better one has
+    chance: Array = xp.where(left == k, 1, enters) * xp.exp(_sum_before(xp.log1p(-enters)))
+    return chance
 
 
-def _chance_of_winning(rank: jax.Array, count: ArrayLike, k: ArrayLike) -> jax.Array:
-    """That a rank is the best in the subset."""
-    enters = _chance_of_entering(rank, count, k)
-    return enters * jnp.exp(_sum_before(jnp.log1p(-enters)))
-
-
-def _sum_before(values: jax.Array) -> jax.Array:
-    return jnp.concatenate([jnp.zeros_like(values[..., :1]), jnp.cumsum(values, axis=-1)[..., :-1]], axis=-1)
+def _sum_before(values: Array) -> Array:
+    xp = values.__array_namespace__()
+    sums: Array = xp.concatenate([xp.zeros_like(values[..., :1]), xp.cumsum(values, axis=-1)[..., :-1]], axis=-1)
+    return sums
 
 
 def _check_k(k: int, size: int) -> None:
