@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow, read_candidates, write_candidates
+from vpo_jax.evaluation.metrics import summarize
 
 ROW = CandidateRow("7", 0, 0, "UP", {"gold": 0.5, "lava": 1.0}, 0.6, False, tokens=4.5, seconds=0.25)
 
@@ -98,6 +99,8 @@ def test_rows_without_numbers_are_numbered_within_their_prompt(tmp_path):
         ({"tokens": -1}, "'tokens' must be 0 or more"),
         ({"tokens": "1,200"}, "'tokens' must be a number"),
         ({"solved": "maybe"}, "'solved' must be true or false"),
+        ({"format": 1, "signals": ["b"]}, "'signals' is .*Name only rewards"),
+        ({"format": 1, "signals": ["a"]}, "'signals' is .*leave at least one out"),
         ({"format": 2, "prompt_id": None}, "'format' is 2.*Upgrade"),
     ],
 )
@@ -123,3 +126,29 @@ def test_a_row_prints_with_its_rewards_and_broken_rules():
     turn = {"observation": "a file", "reply": "delete", "rewards": {"violations": 1.0}, "violations": ["unseen"]}
     episode = CandidateRow("p", 0, 0, "", {"violations": 1.0}, 0.0, False, turns=[turn])
     assert str(episode) == "turn 1, sees\n    a file\nturn 1, writes: ⚠ broke: unseen\n    delete"
+
+
+def test_signals_survive_a_round_trip(tmp_path):
+    row = dataclasses.replace(ROW, signals=("lava",))
+    write_candidates([row], tmp_path / "table.jsonl")
+    assert read_candidates(tmp_path / "table.jsonl") == [row]
+    assert row.objectives == {"gold": 0.5}
+
+
+def test_episodes_stored_without_a_signals_column_have_success_as_their_one_objective(tmp_path):
+    def episode(rollout, broken):
+        rewards = {"success": 0.0, "oracle": 0.0, "violations": float(broken), "credits": 0.0, "progress": 0.0}
+        turn = {"observation": "a file", "reply": "delete", "rewards": rewards, "violations": ["unseen"] * broken}
+        return {
+            **{"format": 1, "prompt_id": "0", "rollout": rollout, "candidate": 0, "text": "delete", "rewards": rewards},
+            **{"score": 0.0, "solved": False, "parsed": True, "tokens": 2.0, "seconds": 0.1, "turns": [turn]},
+            "figures": {"success": 0.0, "violation_free": float(not broken), "turns": 1.0},
+        }
+
+    stored = [episode(rollout, broken) for rollout, broken in enumerate([0, 0, 0, 3])]
+    rows = read_records(tmp_path, *stored)
+    assert {row.signals for row in rows} == {("oracle", "violations", "credits", "progress")}
+    metrics = summarize(rows).metrics
+    assert (metrics["weighted_best@4"], metrics["diversity"], metrics["reward/violations"]) == (0, 0, 0.75)
+    assert read_records(tmp_path, stored[0] | {"turns": None})[0].signals == ()
+    assert read_records(tmp_path, stored[0] | {"signals": []})[0].signals == ()

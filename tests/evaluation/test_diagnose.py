@@ -164,3 +164,12 @@ def test_a_search_table_gives_the_profile_of_what_was_selected_and_revised():
     assert dataclasses.astuple(found.search["revised"])[:4] == pytest.approx((0.6, 0, 1 / 3, 1 / 3))
     assert found.search["revisions"].rewards["d0"] == 1 and "in the search" in str(found)
     assert diagnose(plain).search == {}
+
+
+def test_a_signal_is_no_side_of_a_trade_off():
+    rows = table([[[1, 0], [0, 3], [0, 0]]] * 3)
+    assert diagnose(rows).verdict == "vector"
+    diagnosis = diagnose([dataclasses.replace(row, signals=("d1",), selected=True) for row in rows])
+    assert (diagnosis.verdict, list(diagnosis.dimensions)) == ("single", ["d0"])
+    assert diagnosis.search["all"].on_pareto_front == pytest.approx(1 / 3)
+    assert diagnosis.notes[0].endswith("left out: d1.")

@@ -2,8 +2,10 @@ import dataclasses
 import itertools
 import json
 
+import jax
 import numpy as np
 import pytest
+from scipy.spatial.distance import pdist
 
 from vpo_jax import kernels
 from vpo_jax.errors import UserError
@@ -121,3 +123,23 @@ def test_bad_requests_are_refused():
         summarize(pool("a", np.eye(2)), ks=[3])
     with pytest.raises(UserError, match="prompt 'a' must all have"):
         summarize(pool("a", np.eye(2)) + pool("a", np.eye(3)))
+
+
+def test_signals_are_reported_but_never_weighed():
+    rewards = np.random.default_rng(4).random((3, 6, 2))
+    plain = table(rewards)
+    marked = [
+        dataclasses.replace(row, rewards={"broken": row.rollout, **row.rewards}, signals=("broken",)) for row in plain
+    ]
+    metrics = summarize(marked).metrics
+    assert metrics == summarize(plain).metrics | {"reward/broken": 2.5}
+    assert metrics["diversity"] == pytest.approx(np.mean([pdist(pool, "cityblock").mean() for pool in rewards]))
+    with pytest.raises(UserError, match="prompt '0' must all have"):
+        summarize([marked[0], dataclasses.replace(marked[1], signals=())])
+    with pytest.raises(UserError, match="'0' has no objective"):
+        summarize([dataclasses.replace(plain[0], signals=("d0", "d1"))])
+
+
+def test_metrics_put_nothing_on_a_device():
+    with jax.transfer_guard("disallow_explicit"):
+        assert summarize(table([np.eye(2), np.eye(5)])).metrics["diversity"] == 2

@@ -26,6 +26,8 @@ from vpo_jax.tasks.records import read_rows
 FORMAT = 1
 
 _OPTIONAL = "figures", "turns", "gold_class", "predicted_class", "step", "parent", "selected", "revised"
+# Episodes with exactly these rewards were stored before there was a `signals` column. All but the first are signals.
+_EPISODE_REWARDS = "success", "oracle", "violations", "credits", "progress"
 _REWARD_COLUMN = re.compile(r"rewards?[_/. ](.+)", re.IGNORECASE)
 _TOTAL_ROW = re.compile(r"(grand )?totals?|sum|mean|average", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # 1,200 could be either, and is refused.
@@ -53,6 +55,12 @@ class CandidateRow:
     parent: int | None = None  # the step of the candidate that it revises
     selected: bool | None = None  # the search returned it
     revised: bool | None = None  # the search built on it
+    signals: tuple[str, ...] = ()  # the entries of `rewards` that are no objectives, such as a count of violations
+
+    @property
+    def objectives(self) -> dict[str, float]:
+        """The rewards without the signals: higher is better in each, so they can be weighed and compared."""
+        return {name: value for name, value in self.rewards.items() if name not in self.signals}
 
     def __str__(self) -> str:
         """The answer or the whole episode, with its rewards and any broken rules."""
@@ -99,7 +107,7 @@ def read_candidates(path: str | os.PathLike[str]) -> list[CandidateRow]:
 
 
 def _columns(row: CandidateRow) -> dict[str, Any]:
-    absent = [name for name in _OPTIONAL if getattr(row, name) is None]
+    absent = [name for name in _OPTIONAL if getattr(row, name) is None] + ["signals"] * (not row.signals)
     return {"format": FORMAT} | {name: value for name, value in vars(row).items() if name not in absent}
 
 
@@ -169,7 +177,20 @@ def _read_row(record: Mapping[str, Any], pools: Mapping[str, _Pool]) -> Candidat
         parent=_amount(cells, "parent", int) if version else None,
         selected=_flag(cells, "selected") if version else None,
         revised=_flag(cells, "revised") if version else None,
+        signals=_signals(cells, rewards) if version else (),
     )
+
+
+def _signals(cells: Mapping[str, Any], rewards: Mapping[str, float]) -> tuple[str, ...]:
+    if "signals" not in cells:
+        return _EPISODE_REWARDS[1:] if "turns" in cells and rewards.keys() == set(_EPISODE_REWARDS) else ()
+    signals = tuple(field(cells, "signals", list[str]))
+    if not set(signals) < rewards.keys():
+        raise FieldError(
+            "signals",
+            f"is {list(signals)}, but the rewards are {list(rewards)}. Name only rewards, and leave at least one out.",
+        )
+    return signals
 
 
 def _is_blank(value: Any) -> bool:

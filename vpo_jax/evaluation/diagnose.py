@@ -16,7 +16,7 @@ import numpy as np
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation import reward_geometry as geometry
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
-from vpo_jax.evaluation.metrics import draw_weights, reward_matrix
+from vpo_jax.evaluation.metrics import draw_weights, objective_matrix
 from vpo_jax.evaluation.search_profile import Profile, search_profiles
 
 Verdict = Literal["vector", "collinear", "dominated", "saturated", "flat", "single", "undecided"]
@@ -133,7 +133,7 @@ def diagnose(rows: Sequence[CandidateRow]) -> Diagnosis:
     """Judges a table of candidates, best sampled from the policy that is to be trained."""
     if not rows:
         raise UserError("There are no candidates to diagnose. Sample 8 or more for each prompt.")
-    pools = [_Pool(pool, *reward_matrix(pool)) for pool in by_prompt(rows).values()]
+    pools = [_Pool(pool, *objective_matrix(pool)) for pool in by_prompt(rows).values()]
     comparable = [pool for pool in pools if len(pool.rows) > 1]
     varying = [pool for pool in comparable if geometry.covariance(pool.rewards).any()]
     dimensions = _describe_dimensions(pools)
@@ -166,7 +166,7 @@ def diagnose(rows: Sequence[CandidateRow]) -> Diagnosis:
         search=search_profiles(rows),
     )
     verdict = _judge(figures)
-    return dataclasses.replace(figures, verdict=verdict, advice=_ADVICE[verdict], notes=tuple(_notes(figures)))
+    return dataclasses.replace(figures, verdict=verdict, advice=_ADVICE[verdict], notes=tuple(_notes(figures, rows)))
 
 
 def _judge(figures: Diagnosis) -> Verdict:
@@ -191,7 +191,9 @@ def _judge(figures: Diagnosis) -> Verdict:
     return "collinear" if figures.correlation >= _COLLINEAR else "dominated"
 
 
-def _notes(figures: Diagnosis) -> Iterable[str]:
+def _notes(figures: Diagnosis, rows: Sequence[CandidateRow]) -> Iterable[str]:
+    if signals := dict.fromkeys(name for row in rows for name in row.signals):
+        yield f"Signals are not objectives, and are left out: {', '.join(signals)}."
     if figures.prompts < _FEW_PROMPTS or figures.candidates < _SMALL_POOL * figures.prompts:
         yield f"The sample is small. Trust a verdict from {_FEW_PROMPTS} prompts of {_SMALL_POOL} candidates or more."
     if "revisions" in figures.search:

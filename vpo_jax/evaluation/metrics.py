@@ -5,16 +5,16 @@ A pool with fewer than k candidates uses all that it has, as in `vpo_jax.kernels
 """
 
 import dataclasses
-import functools
 import logging
 import zlib
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.spatial import distance
 
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
+from vpo_jax.kernels.diversity import mean_distance
+from vpo_jax.kernels.subsets import expected_maxima
 from vpo_jax.rollouts.macro_f1 import class_counts, macro_f1
 
 _DEFAULT_KS = (1, 3, 10, 30)
@@ -67,21 +67,26 @@ def best_at_k_curve(rows: Sequence[CandidateRow]) -> np.ndarray:
     """best@k for k = 1 … N, where N is the size of the largest pool. Shape `[N]`."""
     pools = _pools(rows)
     ks = tuple(range(1, max(map(len, pools)) + 1))
-    return np.mean([_expected_best(np.array([row.score for row in pool]), ks) for pool in pools], axis=0)
+    return np.mean([expected_maxima(np.array([row.score for row in pool]), ks) for pool in pools], axis=0)
 
 
-def reward_matrix(pool: Sequence[CandidateRow]) -> tuple[list[str], np.ndarray]:
-    """One prompt's dimension names and its rewards `[N, D]`."""
-    names = list(pool[0].rewards)
-    if any(row.rewards.keys() != pool[0].rewards.keys() for row in pool):
-        raise UserError(f"The candidates of prompt {pool[0].prompt_id!r} must all have the dimensions {names}.")
+def objective_matrix(pool: Sequence[CandidateRow]) -> tuple[list[str], np.ndarray]:
+    """The names of one prompt's objectives, and its candidates' rewards in them, `[N, D]`."""
+    first, names = pool[0], list(pool[0].objectives)
+    if any(row.rewards.keys() != first.rewards.keys() or set(row.signals) != set(first.signals) for row in pool):
+        raise UserError(
+            f"The candidates of prompt {first.prompt_id!r} must all have the dimensions {list(first.rewards)}, "
+            f"with the signals {list(first.signals)}."
+        )
+    if not names:
+        raise UserError(f"Prompt {first.prompt_id!r} has no objective. Give it a reward that is not among its signals.")
     return names, np.array([[row.rewards[name] for name in names] for row in pool], dtype=float)
 
 
 def draw_weights(pool: Sequence[CandidateRow], seed: int = 0) -> np.ndarray:
     """Dirichlet(1) weights `[K, D]` on a prompt's simplex. Tables that share the prompt share its draws."""
     rng = np.random.default_rng([seed, zlib.crc32(pool[0].prompt_id.encode(errors="replace"))])
-    names = list(pool[0].rewards)
+    names = list(pool[0].objectives)
     return rng.dirichlet(np.ones(len(names)), _WEIGHT_DRAWS)[:, np.argsort(np.argsort(names))]
 
 
@@ -123,11 +128,12 @@ def _is_known(rows: Sequence[CandidateRow], field: str) -> bool:
 
 def _measure(pool: Sequence[CandidateRow], ks: tuple[int, ...], known: set[str], seed: int) -> dict[str, float]:
     """One prompt's metrics."""
-    names, rewards = reward_matrix(pool)
-    curves = {"best": _expected_best(np.array([row.score for row in pool]), ks)}
+    _, rewards = objective_matrix(pool)
+    curves = {"best": expected_maxima(np.array([row.score for row in pool]), ks)}
     if "solved" in known:
-        curves["pass"] = _expected_best(np.array([row.solved for row in pool], dtype=float), ks)
-    curves["weighted_best"] = _expected_best(draw_weights(pool, seed) @ rewards.T, ks).mean(axis=0)
+        curves["pass"] = expected_maxima(np.array([row.solved for row in pool], dtype=float), ks)
+    # best@k is linear in the sorted scores, so the mean over the weights can be taken first.
+    curves["weighted_best"] = expected_maxima(np.sort(draw_weights(pool, seed) @ rewards.T).mean(axis=0), ks)
     for cost in ("tokens", "seconds"):
         if cost in known:
             curves[cost] = np.minimum(ks, len(pool)) * np.mean([getattr(row, cost) for row in pool])
@@ -139,27 +145,14 @@ def _measure(pool: Sequence[CandidateRow], ks: tuple[int, ...], known: set[str],
         metrics[name] = values.mean()
         if name in ("success", "violation_free"):  # in all of k tries: the expected minimum
             metrics |= {
-                f"{name}_all@{k}": 1 - x for k, x in zip(ks, _expected_best(1 - values, ks), strict=True) if k > 1
+                f"{name}_all@{k}": 1 - x for k, x in zip(ks, expected_maxima(1 - values, ks), strict=True) if k > 1
             }
     if len(pool) > 1:
-        metrics["diversity"] = distance.pdist(rewards, "cityblock").mean()
+        metrics["diversity"] = mean_distance(rewards)
     best_of_rollout = {row.rollout: row.score for row in sorted(pool, key=lambda row: row.score)}
     metrics["own_best"] = np.mean(list(best_of_rollout.values()))
     metrics["unparsed"] = np.mean([not row.parsed for row in pool])
-    return metrics | {f"reward/{name}": mean for name, mean in zip(names, rewards.mean(axis=0), strict=True)}
-
-
-def _expected_best(scores: np.ndarray, ks: tuple[int, ...]) -> np.ndarray:
-    """The expected maximum of a random k-subset, for each k: `[..., N] → [..., len(ks)]`."""
-    return np.sort(scores, axis=-1)[..., ::-1] @ _chance_of_winning(scores.shape[-1], ks)
-
-
-@functools.lru_cache(maxsize=64)
-def _chance_of_winning(size: int, ks: tuple[int, ...]) -> np.ndarray:
-    """`[N, len(ks)]`: the chance that a k-subset holds the candidate of rank i and none of the i better ones."""
-    k, left = np.minimum(ks, size), np.arange(size, 0, -1)[:, None]
-    drawn = np.minimum(k / left, 1)  # given that no better one was
-    return drawn * np.cumprod(np.vstack([np.ones(len(ks)), 1 - drawn[:-1]]), axis=0)
+    return metrics | {f"reward/{name}": np.mean([row.rewards[name] for row in pool]) for name in pool[0].rewards}
 
 
 def _bootstrap(names: list[str], values: np.ndarray, seed: int, resamples: int) -> dict[str, tuple[float, float]]:

@@ -139,7 +139,7 @@ def pareto_figure(tables: Mapping[str, Sequence[CandidateRow]], x: str, y: str, 
         for axes, (name, rows) in zip(panels, tables.items(), strict=True):
             axes.sharex(panels[0])
             axes.sharey(panels[0])
-            pairs = [(row.rewards[x], row.rewards[y]) for row in rows if x in row.rewards and y in row.rewards]
+            pairs = [(row.rewards[x], row.rewards[y]) for row in rows if {x, y} <= row.objectives.keys()]
             points, counts = np.unique(pairs, axis=0, return_counts=True)
             areas = 6 + 900 * counts / counts.sum()
             axes.scatter(points[:, 0], points[:, 1], areas, color=styles[name]["color"], alpha=0.55, linewidths=0)

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
-from vpo_jax.evaluation.metrics import reward_matrix
+from vpo_jax.evaluation.metrics import objective_matrix
 from vpo_jax.evaluation.reward_geometry import on_pareto_front
 
 _KINDS: dict[str, Callable[[CandidateRow], object]] = {
@@ -33,7 +33,7 @@ def search_profiles(rows: Sequence[CandidateRow]) -> dict[str, Profile]:
     if all(row.selected is None and row.revised is None for row in rows):
         return {}
     pools = by_prompt(rows).values()
-    pairs = [pair for pool in pools for pair in zip(pool, on_pareto_front(reward_matrix(pool)[1]), strict=True)]
+    pairs = [pair for pool in pools for pair in zip(pool, on_pareto_front(objective_matrix(pool)[1]), strict=True)]
     kinds = {kind: [(row, front) for row, front in pairs if belongs(row)] for kind, belongs in _KINDS.items()}
     return {kind: _profile(members, len(rows)) for kind, members in kinds.items() if members}
 
