@@ -2,6 +2,7 @@ import concurrent.futures
 import dataclasses
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -99,6 +100,15 @@ def test_threads_share_the_pool(pool):
         assert all(threads.map(call, range(40)))
 
 
+def test_small_calls_from_many_threads_pass_a_slow_one(pool, tmp_path):
+    waiting = f"while not os.path.exists({str(tmp_path / 'go')!r}): time.sleep(0.01)"
+    with concurrent.futures.ThreadPoolExecutor(16) as threads:
+        slow = threads.submit(run, pool, waiting)
+        assert list(threads.map(lambda i: pool.step([i], ["pass"])[0].state, range(1000))) == list(range(1000))
+        (tmp_path / "go").touch()
+        assert isinstance(slow.result()[0], Feedback)
+
+
 def test_slow_jobs_in_one_chunk_spread_over_the_workers(pool):
     run(pool, *["pass"] * 1000)  # Chunks are now large.
     results = run(pool, *["time.sleep(0.1); out = os.getpid()"] * 6, *["pass"] * 6)
@@ -138,6 +148,37 @@ def test_a_timeout_costs_only_its_job_and_leaves_no_process(tmp_path):
         before, failure, after = run(pool, "pass", hang_with_a_child(tmp_path / "pids"), "pass")
         assert (before.state, failure.kind, after.state) == (0, "timeout", 2)
         assert not any(map(alive, (tmp_path / "pids").read_text().split()))
+
+
+HALF_A_MESSAGE = """
+import gc
+from multiprocessing.connection import Connection, Pipe
+(channel,) = [x for x in gc.get_objects() if isinstance(x, Connection)]
+reader, writer = Pipe()
+writer.send("a whole message")
+os.write(channel.fileno(), os.read(reader.fileno(), 10))
+"""
+
+
+@pytest.mark.parametrize(("then", "kind"), [("time.sleep(600)", "timeout"), ("os._exit(3)", "crash")])
+def test_a_worker_that_stops_halfway_through_a_message_costs_only_its_job(then, kind):
+    with VerifierPool(make_task(seconds=1), workers=1) as pool:
+        before, failure, after = run(pool, "pass", HALF_A_MESSAGE + then, "pass")
+    assert (before.state, failure.kind, after.state) == (0, kind, 2)
+
+
+def test_a_worker_that_stops_reading_is_timed_out():
+    with VerifierPool(make_task(seconds=1), workers=1) as pool:
+        os.kill(run(pool, "out = os.getpid()")[0].observation, signal.SIGSTOP)
+        assert pool.step([bytes(10**7)], ["pass"])[0].kind == "timeout"
+        assert pool.step([bytes(10**7)], ["pass"])[0].state == bytes(10**7)
+
+
+def test_a_default_timeout_for_sockets_does_not_reach_the_workers(request):
+    request.addfinalizer(lambda: socket.setdefaulttimeout(None))
+    socket.setdefaulttimeout(0.01)
+    with VerifierPool(make_task(seconds=float("inf")), workers=1) as pool:
+        assert run(pool, "time.sleep(0.1); out = 'slept'")[0].observation == "slept"
 
 
 def test_the_deadline_counts_candidates_and_not_loading():

@@ -6,13 +6,13 @@ import math
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import cloudpickle
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.base import Task
-from vpo_jax.types import Feedback
+from vpo_jax.types import Feedback, Value
 from vpo_jax.verify.worker import Failure, Worker
 
 __all__ = ["Failure", "VerifierPool"]
@@ -25,7 +25,7 @@ _MAX_CHUNK = 256
 class _Call:
     """The jobs of one call of `step`."""
 
-    jobs: list[tuple[Any, str]]
+    jobs: list[tuple[Value, str]]
     deadline: float  # seconds for each job
     waiting: collections.deque[int]  # the jobs that no worker holds
     outcomes: dict[int, Feedback | Failure] = dataclasses.field(default_factory=dict)
@@ -74,7 +74,7 @@ class VerifierPool:
             if self._error is not None:
                 raise self._error
 
-    def step(self, states: Sequence[Any], replies: Sequence[str], *, candidates: int = 1) -> list[Feedback | Failure]:
+    def step(self, states: Sequence[Value], replies: Sequence[str], *, candidates: int = 1) -> list[Feedback | Failure]:
         """`task.step(state, reply)` for each pair, in order. Several threads may call this at once.
 
         Each job has `task.deadline * candidates` seconds. A `UserError` in any of them is raised here.
@@ -132,13 +132,7 @@ class VerifierPool:
             if self._error is not None:
                 return
             self._running.add(worker)
-        try:
-            worker.send(self._pickled_task)
-            error = worker.receive(None)
-        except (EOFError, OSError):
-            error = RuntimeError(f"A verifier worker died while it loaded the task ({worker.close()}).")
-        if error is not None:
-            raise error
+        worker.load(self._pickled_task)
         with self._changed:
             self._ready.add(threading.current_thread())
             self._changed.notify_all()
@@ -154,7 +148,7 @@ class VerifierPool:
                 size = min(self._chunk, math.ceil(len(call.jobs) / self.workers), len(call.waiting))
                 indices = [call.waiting.popleft() for _ in range(size)]
             try:
-                outcomes = _run_chunk(worker, [call.jobs[index] for index in indices], call.deadline)
+                outcomes = worker.run(_pickle([call.jobs[index] for index in indices], "task's state"), call.deadline)
             except UserError as error:
                 call.fail(error)
                 return  # The worker may be in the middle of the chunk.
@@ -173,27 +167,9 @@ class VerifierPool:
                 call.finished.set()
 
 
-def _run_chunk(worker: Worker, jobs: list[tuple[Any, str]], deadline: float) -> list[Feedback | Failure]:
-    """The outcomes of the first jobs, one at least. A worker that dies or overruns is closed."""
-    chunk, outcomes, more = _pickle(jobs, "task's state"), [], True
+def _pickle(value: object, what: str) -> bytes:
     try:
-        worker.send(chunk)
-        while more:
-            outcome, more = worker.receive(deadline if math.isfinite(deadline) else None)
-            if isinstance(outcome, UserError):
-                raise outcome
-            outcomes.append(outcome)
-    except TimeoutError:
-        worker.close()
-        outcomes.append(Failure("timeout", f"The verifier took more than {deadline:g} s, and was killed."))
-    except (EOFError, OSError):
-        outcomes.append(Failure("crash", f"The verifier's process died ({worker.close()})."))
-    return outcomes
-
-
-def _pickle(value: Any, what: str) -> bytes:
-    try:
-        return cloudpickle.dumps(value)
+        return bytes(cloudpickle.dumps(value))
     except Exception as error:
         raise UserError(
             f"The {what} cannot be sent to a verifier worker: {error}. "

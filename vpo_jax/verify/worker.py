@@ -1,28 +1,33 @@
 """One verifier process: `Worker` is the pool's handle on it, and `main` is what runs in it. Neither imports JAX.
 
-The two talk in pickles over a socket of their own, so nothing that a verifier prints can be taken for a result.
+The two talk over a connection of their own, so nothing that a verifier prints can be taken for a result.
 """
 
 import contextlib
 import dataclasses
+import math
 import os
 import pickle
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import time
 import traceback
-from typing import Any, BinaryIO, Literal
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Literal
 
 import cloudpickle
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.base import Task
-from vpo_jax.types import Feedback
+from vpo_jax.types import Feedback, Value
 from vpo_jax.verify.sandbox.guardian import fork_under_guard
 
 _SLICE = 0.02  # Seconds after which a worker hands back the rest of its chunk, for others to share.
+_FOREVER = 1e8  # seconds
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from vpo_jax.verify.worker import main; main(int(sys.argv[1]))"
 
 
@@ -39,11 +44,14 @@ class Worker:
 
     It is sent the task, and answers None or the error that loading raised. Then it is sent chunks of jobs. It answers
     each job as it finishes, so that the owner knows which one hung or crashed, with (outcome, whether more follow).
+    `multiprocessing` does not start it, because that would run the user's main script again.
     """
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
-        self._reader = self._socket.makefile("rb")
+        for end in (self._socket, theirs):
+            end.setblocking(True)  # A connection needs this, whatever the user gave to `socket.setdefaulttimeout`.
+        self._connection = Connection(os.dup(self._socket.fileno()))
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOT, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
@@ -59,15 +67,36 @@ class Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def send(self, message: bytes) -> None:
-        self._socket.settimeout(None)
-        _write(self._socket, message)
+    def load(self, task: bytes) -> None:
+        """Has the process load a pickled task, for as long as that takes, and raises what loading raised."""
+        try:
+            self._connection.send_bytes(task)
+            error = self._connection.recv()
+        except (EOFError, OSError):
+            error = RuntimeError(f"A verifier worker died while it loaded the task ({self.close()}).")
+        if error is not None:
+            raise error
 
-    def receive(self, timeout: float | None) -> Any:
-        """The next message. Raises TimeoutError, or EOFError or another OSError if the process is dead."""
-        if timeout != self._socket.gettimeout():
-            self._socket.settimeout(timeout)
-        return pickle.loads(_read(self._reader))
+    def run(self, jobs: bytes, deadline: float) -> list[Feedback | Failure]:
+        """The outcomes of the first of some pickled jobs, one at least. A process that dies or overruns is closed."""
+        # The kernel times each read and write, since `Connection.poll` would not notice a stall within a message.
+        timeval = struct.pack("ll", *divmod(math.ceil(min(_FOREVER, deadline) * 1e6) or 1, 10**6))
+        outcomes, more = [], True
+        try:
+            for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
+            self._connection.send_bytes(jobs)
+            while more:
+                outcome, more = self._connection.recv()
+                if isinstance(outcome, UserError):
+                    raise outcome
+                outcomes.append(outcome)
+        except BlockingIOError:
+            self.close()
+            outcomes.append(Failure("timeout", f"The verifier took more than {deadline:g} s, and was killed."))
+        except (EOFError, OSError):
+            outcomes.append(Failure("crash", f"The verifier's process died ({self.close()})."))
+        return outcomes
 
     def kill(self) -> None:
         """Has the guardian kill the process and its descendants. Any thread may call this; it does not wait."""
@@ -80,7 +109,7 @@ class Worker:
         assert self._process.stdin is not None
         self.kill()
         code = self._process.wait()
-        for handle in (self._process.stdin, self._reader, self._socket):
+        for handle in (self._process.stdin, self._connection, self._socket):
             handle.close()
         number = -code if code < 0 else code - 128
         return f"signal {number}: {signal.strsignal(number)}" if 0 < number < signal.NSIG else f"exit status {code}"
@@ -93,36 +122,35 @@ def main(descriptor: int) -> None:
     fork_under_guard()
     os.register_at_fork(after_in_child=lambda: _handle_stop_signals(signal.SIG_DFL))
     del sys.argv[1:]
-    channel = socket.socket(fileno=descriptor)
-    channel.set_inheritable(False)
-    with contextlib.suppress(EOFError, ConnectionError):
-        _serve(channel, channel.makefile("rb"))
+    os.set_inheritable(descriptor, False)
+    with contextlib.suppress(EOFError, OSError):
+        _serve(Connection(descriptor))
 
 
-def _handle_stop_signals(handler: Any) -> None:
+def _handle_stop_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handler)
 
 
-def _serve(channel: socket.socket, reader: BinaryIO) -> None:
-    pickled_task = _read(reader)
+def _serve(channel: Connection) -> None:
+    pickled_task = channel.recv_bytes()
     try:
         task = pickle.loads(pickled_task)
         task.load()
     except BaseException as error:
-        _write(channel, cloudpickle.dumps(_portable(error)))
+        channel.send_bytes(cloudpickle.dumps(_portable(error)))
         return
-    _write(channel, pickle.dumps(None))
+    channel.send(None)
     while True:
-        _run_chunk(task, _read(reader), channel)
+        _run_chunk(task, channel.recv_bytes(), channel)
 
 
-def _run_chunk(task: Task, chunk: bytes, channel: socket.socket) -> None:
+def _run_chunk(task: Task, chunk: bytes, channel: Connection) -> None:
     try:
         jobs = pickle.loads(chunk)
     except Exception as error:
         refusal = UserError(f"A verifier worker could not unpickle a state ({error!r}). Keep states to plain data.")
-        _write(channel, pickle.dumps((refusal, False)))
+        channel.send((refusal, False))
         return
     end = time.monotonic() + _SLICE
     for number, (state, reply) in enumerate(jobs, 1):
@@ -132,12 +160,12 @@ def _run_chunk(task: Task, chunk: bytes, channel: socket.socket) -> None:
             message = cloudpickle.dumps((outcome, more))
         except Exception:
             message = pickle.dumps((Failure("crash", traceback.format_exc()), more))
-        _write(channel, message)
+        channel.send_bytes(message)
         if not more:
             return
 
 
-def _run_job(task: Task, state: Any, reply: str) -> Feedback | Failure | BaseException:
+def _run_job(task: Task, state: Value, reply: str) -> Feedback | Failure | BaseException:
     try:
         return task.step(state, reply)
     except UserError as error:
@@ -149,7 +177,7 @@ def _run_job(task: Task, state: Any, reply: str) -> Feedback | Failure | BaseExc
 def _portable(error: BaseException) -> BaseException:
     """The error being handled, in a form that the owner can unpickle and raise."""
     try:
-        copy = pickle.loads(cloudpickle.dumps(error))
+        copy: BaseException | None = pickle.loads(cloudpickle.dumps(error))
     except Exception:
         copy = None
     if isinstance(error, UserError):
@@ -158,15 +186,3 @@ def _portable(error: BaseException) -> BaseException:
         copy = RuntimeError(repr(error))
     copy.add_note(f"In a verifier worker:\n{traceback.format_exc()}")
     return copy
-
-
-def _write(channel: socket.socket, message: bytes) -> None:
-    channel.sendall(len(message).to_bytes(8) + message)
-
-
-def _read(reader: BinaryIO) -> bytes:
-    header = reader.read(8)
-    size = int.from_bytes(header)
-    if len(header) < 8 or len(message := reader.read(size)) < size:
-        raise EOFError
-    return message
