@@ -5,12 +5,13 @@ import json
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 from scipy.spatial.distance import pdist
 
 from vpo_jax import kernels
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow
-from vpo_jax.evaluation.metrics import best_at_k_curve, format_summary, summarize
+from vpo_jax.evaluation.metrics import curve_ks, paired_differences, summarize
 
 
 def pool(prompt_id, rewards, per_rollout=1, **fields):
@@ -42,7 +43,6 @@ def test_uneven_pools_match_enumeration_of_subsets():
     for k in range(1, 8):
         assert metrics[f"best@{k}"] == pytest.approx(np.mean([brute_force(p.mean(1), k) for p in pools]))
         assert metrics[f"pass@{k}"] == pytest.approx(np.mean([brute_force(p.mean(1) > 0.5, k) for p in pools]))
-    np.testing.assert_allclose(best_at_k_curve(table(pools)), [metrics[f"best@{k}"] for k in range(1, 8)])
     assert metrics["reward/d2"] == pytest.approx((pools[1][:, 2].mean() + pools[3][:, 2].mean()) / 2)
 
 
@@ -110,7 +110,7 @@ def test_a_dimension_of_one_prompt_has_a_mean_but_no_interval():
 
 def test_the_text_table_has_each_metric_and_owns_up_to_uneven_pools():
     summary = summarize(table([np.eye(2), np.eye(4)]))
-    lines = format_summary(summary).splitlines()
+    lines = str(summary).splitlines()
     assert [line.split()[0] for line in lines[1:-1]] == list(summary.metrics)
     assert lines[1].split() == ["best@1", "0.375", "0.250", "to", "0.500"]
     assert "2 to 4" in lines[-1]
@@ -143,3 +143,37 @@ def test_signals_are_reported_but_never_weighed():
 def test_metrics_put_nothing_on_a_device():
     with jax.transfer_guard("disallow_explicit"):
         assert summarize(table([np.eye(2), np.eye(5)])).metrics["diversity"] == 2
+
+
+def test_a_curve_has_every_small_k_and_ends_at_the_pool_size():
+    assert curve_ks(pool("a", np.ones((5, 1)))) == [1, 2, 3, 4, 5]
+    ks = curve_ks(pool("a", np.ones((1000, 1))))
+    assert ks[:32] == list(range(1, 33)) and ks[-1] == 1000 and len(ks) < 60
+
+
+def test_a_paired_interval_is_the_t_tests_and_shows_a_gain_that_separate_intervals_hide():
+    rng = np.random.default_rng(5)
+    before = rng.random(300)
+    after = before + rng.normal(0.01, 0.02, 300)
+    rows, baseline = (table(levels[:, None, None]) for levels in (after, before))
+    found = paired_differences(rows[::-1], baseline)
+    assert found.metrics["best@1"] == pytest.approx((after - before).mean())
+    assert found.intervals["best@1"] == pytest.approx(stats.ttest_rel(after, before).confidence_interval(), abs=3e-4)
+    assert found.intervals["best@1"][0] > 0
+    assert summarize(rows).intervals["best@1"][0] < summarize(baseline).intervals["best@1"][1]
+
+
+def test_differences_cover_only_the_prompts_the_k_and_the_metrics_that_both_have():
+    rows = pool("a", [[0.0], [0.3], [0.9]], tokens=1.0) + pool("only", [[9.0]] * 5, tokens=1.0)
+    found = paired_differences(rows, pool("other", [[5.0]] * 4) + pool("a", [[0.1], [0.2]]))
+    assert found.ks("best") == [1, 2] and not found.ks("tokens")
+    assert found.metrics["best@2"] == pytest.approx(brute_force([0, 0.3, 0.9], 2) - 0.2)
+
+
+def test_macro_f1_is_paired_on_the_same_resamples():
+    def labelled(predictions):
+        pairs = enumerate(zip("aabb" * 5, predictions * 5, strict=True))
+        return [row for i, (gold, x) in pairs for row in pool(str(i), [[0]], gold_class=gold, predicted_class=x)]
+
+    assert paired_differences(labelled("aabb"), labelled("aaab")).metrics["macro_f1"] == pytest.approx(1 - 11 / 15)
+    assert paired_differences(labelled("aaab"), labelled("aaab")).intervals["macro_f1"] == (0, 0)

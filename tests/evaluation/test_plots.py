@@ -6,13 +6,22 @@ import pytest
 
 from vpo_jax.evaluation import plots
 from vpo_jax.evaluation.candidates import CandidateRow
+from vpo_jax.evaluation.metrics import Estimates
+from vpo_jax.evaluation.sections import best_at_k_panels
 
 
-def test_the_close_up_spans_only_the_large_k():
-    curves = {"a": 1 - 1 / np.arange(1, 31), "short": np.array([0.1])}
-    whole, close_up = plots.best_at_k_figure(curves, plots.line_styles(curves)).axes
+def test_the_close_up_spans_only_the_large_k_and_each_curve_has_its_band():
+    best = {f"best@{k}": 1 - 1 / k for k in range(1, 31)}
+    found = {
+        "a": Estimates(best, {name: (value - 0.01, value + 0.02) for name, value in best.items()}),
+        "short": Estimates({"best@1": 0.1}, {"best@1": (0.05, 0.3)}),
+    }
+    whole, close_up = plots.panels_figure(best_at_k_panels(found), plots.line_styles(found)).axes
     assert whole.get_xscale() == "log"
-    np.testing.assert_array_equal(whole.lines[0].get_ydata(), curves["a"])
+    np.testing.assert_array_equal(whole.lines[0].get_ydata(), list(best.values()))
+    band, bar = whole.collections
+    assert {y for x, y in band.get_paths()[0].vertices if x == 2} == {0.49, 0.52}
+    assert bar.get_segments()[0].tolist() == [[1, 0.05], [1, 0.3]]
     np.testing.assert_array_equal(close_up.lines[0].get_xdata(), np.arange(10, 31))
     assert close_up.get_ylim()[0] > 0.85
 
@@ -52,5 +61,5 @@ def test_scatters_share_a_range_that_holds_every_run():
 def test_each_of_many_runs_has_its_own_look_however_often_it_is_named():
     names = ["base", *map(str, range(20))]
     styles = plots.line_styles(names)
-    assert len({tuple(style.values()) for style in styles.values()}) == len(names)
+    assert len(set(styles.values())) == len(names)
     assert plots.line_styles(names * 2) == styles

@@ -2,10 +2,12 @@ import html
 import json
 import re
 
+import numpy as np
 import pytest
 
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow, write_candidates
+from vpo_jax.evaluation.curves import over_evaluations
 from vpo_jax.evaluation.report import write_report
 from vpo_jax.evaluation.runs import read_runs
 
@@ -53,10 +55,10 @@ def test_runs_and_an_evaluation_are_compared_on_one_self_contained_page(tmp_path
     assert (rows["method"], rows["loss.clip"]) == (["grpo", "sft", "–"], ["0.2", "0.3", "–"])
     assert "seed" not in rows
     assert (rows["best@1"], rows["best@2"], rows["reward/shiny"]) == (["0.375"] * 2, ["0.500"] * 2, ["0.500", "–"])
-    assert re.findall(r'(?:src|href)="(.{15})', page) == ["data:image/png;"] * 5
+    assert re.findall(r'(?:src|href)="(.{15})', page) == ["data:image/png;"] * 6
     assert "conflict most: diamond and gold" in page
     assert all(text in page for text in ("S E", "LEFT", "[[0.333]]", "DOWN", f"vpo eval --run={second}"))
-    assert "different prompts" not in page
+    assert "different problems" not in page
 
 
 def test_text_from_users_and_models_stays_text(tmp_path):
@@ -77,7 +79,7 @@ def test_a_run_that_has_just_begun_says_what_is_missing(tmp_path):
 
 def test_evaluations_that_do_not_compare_are_pointed_out(tmp_path):
     page = report(tmp_path, make_table(tmp_path / "a", "p", ["right"]), make_table(tmp_path / "b", "q", ["right"]))
-    assert "different prompts" in page
+    assert "different problems" in page
     assert "no Pareto scatter" in page
 
 
@@ -106,9 +108,9 @@ def test_folders_of_the_same_name_are_told_apart(tmp_path):
     [
         (None, "holds no run"),
         ('{"model_type": "llama"}', "holds no run"),
-        ('{"format": 2}', "format 2.*Upgrade"),
+        ('{"format": 3}', "format 3.*Upgrade"),
         ('{"format": 1, "config": 3}', "config.json: field 'config'"),
-        ("{", "config.json: not a valid JSON"),
+        ("{", "config.json is not valid JSON"),
     ],
 )
 def test_a_folder_that_is_no_run_is_refused_and_nothing_is_written(tmp_path, config, message):
@@ -150,3 +152,97 @@ def test_searches_share_one_plot_and_get_no_best_at_k(tmp_path):
     assert "different problems" in report(tmp_path, run, make_search(tmp_path / "other", problems=(0, 2)))
     with pytest.raises(UserError, match="Run `vpo search` again"):
         report(tmp_path, make_search(tmp_path / "torn", **{"solved@4": 1}))
+
+
+def make_evaluation(folder, scores, **label):
+    rows = [CandidateRow(str(i), 0, 0, "", {"right": x}, x, x == 1, selected=True) for i, x in enumerate(scores)]
+    write_candidates(rows, folder / "candidates.jsonl")
+    (folder / "results.json").write_text(json.dumps({"format": 1, "model": "m", "task": "maze", "metrics": {}} | label))
+    return folder
+
+
+def test_runs_are_paired_with_the_first_on_the_prompts_that_they_share(tmp_path):
+    first = make_evaluation(tmp_path / "first", [0.0, 0.5, 1.0], task_options={"size": "7"}, data="test.jsonl")
+    run = make_run(tmp_path / MARKUP, task_options={"size": 7}, data="train.jsonl", eval_data="test.jsonl")
+    make_evaluation(run / "eval", [0.25, 0.75])
+    page = report(tmp_path, first, run)
+    rows = table_rows(page)
+    assert html.unescape(*rows["difference (95% interval)"]) == f"{MARKUP} − first" and "<i " not in page
+    assert rows["best@1"] == ["+0.250 (+0.250 to +0.250)"]
+    assert "on the 2 that they share" in page and "not paired" not in page
+
+
+@pytest.mark.parametrize(
+    ("label", "reason"),
+    [
+        ({"task": "sudoku"}, "task is 'sudoku' against 'maze'"),
+        ({"task_options": {"size": "7"}}, "task_options is {'size': '7'} against None"),
+        ({"data": "other.jsonl"}, "data is 'other.jsonl' against None"),
+        ({"model": "tiny"}, "a tiny policy gets the small form"),
+        ({"task": None}, "equal ids need not be equal problems"),
+    ],
+)
+def test_equal_ids_of_other_problems_are_not_paired(tmp_path, label, reason):
+    runs = make_evaluation(tmp_path / "a", [0.0, 1.0]), make_evaluation(tmp_path / "b", [1.0, 1.0], **label)
+    page = html.unescape(report(tmp_path, *runs))
+    assert re.search(f"b is not paired with a: .*{re.escape(reason)}", page)
+    assert "Paired differences" not in page
+
+
+def test_each_kind_of_problem_gets_its_own_baseline(tmp_path):
+    run = make_run(tmp_path / "small run")
+    (make_evaluation(run / "eval", [1.0]).with_name("model")).mkdir()
+    (run / "model" / "vpo_jax.json").write_text("{}")
+    others = [make_evaluation(tmp_path / name, [0.0], model=name) for name in ("large", "tiny", "larger")]
+    rows = table_rows(report(tmp_path, *others, run))
+    assert rows["difference (95% interval)"] == ["larger − large", "small run − tiny"]
+
+
+def test_searches_on_the_same_problems_are_paired_by_what_they_return(tmp_path):
+    def search(name, scores, budget):
+        metrics = {f"solved@{budget}": 0.5, f"tokens@{budget}": 9}
+        return make_evaluation(tmp_path / name, scores, search={}, problems=[0, 1, 2, 3], metrics=metrics)
+
+    rows = table_rows(report(tmp_path, search("a", [1.0, 0.0, 0.0], 4), search("b", [1.0, 1.0, 0.0, 1.0], 8)))
+    assert rows["b − a"] == ["8 and 4", "+0.500 (+0.000 to +1.000)"]
+
+
+def test_a_run_of_format_2_opens_beside_one_of_format_1(tmp_path):
+    old = make_run(tmp_path / "old", [{"step": 2, "eval/best@1": 0.5, "variance/oracle": 0.0}], method="grpo")
+    lines = [{"step": step, "reward": None, "learning_rate": None, "loss": 1 / step, "rollouts": 8} for step in (1, 2)]
+    new = make_run(tmp_path / "new", [lines[0] | {"eval/best@1": 0.3}, lines[1] | {"eval/best@1": 0.6}])
+    config = {"task": "maze", "seed": 0, "method": "/a/b.py:c", "method_options": {"power": 2}, "loss": None}
+    (new / "config.json").write_text(json.dumps({"format": 2, "config": config}))
+    logged = [
+        {"step": n, "metrics": {"best@1": x}, "intervals": {"best@1": [0.1, 0.7]}} for n, x in [(0, 0.2), (2, 0.6)]
+    ]
+    write_lines(new / "evaluations.jsonl", logged)
+    write_lines(new / "samples.jsonl", [{"step": 1, "prompt": "S E", "completion": "LEFT", "rewards": None}])
+    for step in (10, 2):
+        make_evaluation(new / f"eval-step-{step}", [0.5], step=step)
+
+    curve = over_evaluations(read_runs([new])["new"].progress, "best@1")
+    np.testing.assert_array_equal(curve, [[0, 1, 2], [0.2, 0.3, 0.6], [0.1, np.nan, 0.1], [0.7, np.nan, 0.7]])
+    page = report(tmp_path, old, new)
+    rows = table_rows(page)
+    assert (rows["method"], rows["method_options.power"]) == (["grpo", "/a/b.py:c"], ["–", "2"]) and "loss" not in rows
+    assert (rows["mean (95% interval)"], rows["training step"]) == (
+        ["new/eval-step-2", "new/eval-step-10"],
+        ["2", "10"],
+    )
+    assert "Constant, and so not drawn: rollouts (8)." in page and "completion, not scored" in page
+    assert "no interval was stored: old, new." in page
+    assert re.findall(r"(\w+) is of format 1.*signals counted as objectives", page) == ["old"]
+
+    write_lines(new / "evaluations.jsonl", [{"step": 0, "metrics": {"best@1": "high"}}])
+    with pytest.raises(UserError, match=r"evaluations\.jsonl, step 0: 'metrics' must hold numbers"):
+        read_runs([new])
+
+
+def test_signals_get_no_scatter_and_no_weighted_curve(tmp_path):
+    rewards = [{"success": 1.0, "violations": 0.0}, {"success": 0.0, "violations": 3.0}]
+    rows = [CandidateRow("p", i, 0, "", x, x["success"], None, signals=("violations",)) for i, x in enumerate(rewards)]
+    write_candidates(rows, tmp_path / "a" / "candidates.jsonl")
+    page = report(tmp_path, tmp_path / "a")
+    assert page.count("<img") == 1 and "no Pareto scatter" in page and "Weighted best@k is not drawn" in page
+    assert table_rows(page)["reward/violations"] == ["1.500"]

@@ -1,7 +1,7 @@
 import numpy as np
 
 from vpo_jax.evaluation.candidates import CandidateRow
-from vpo_jax.studies.page import study_figure, write_study_page
+from vpo_jax.studies.page import results_blocks, study_figure, write_study_page
 
 MAZE = {"grid": ["S.G", ".#.", "D.E"], "budget": 4}
 ROUTES = ["RIGHT RIGHT DOWN DOWN", "<route>right right down down</route>", "DOWN DOWN RIGHT RIGHT", "DOWN", "pass"]
@@ -37,7 +37,7 @@ def test_the_maze_shown_is_the_median_in_diversity_over_all_methods():
         assert [text.get_text() for text in panel.texts] == ["S", "G", "D", "E"]
 
 
-def test_the_page_holds_the_description_the_table_and_both_figures(tmp_path):
+def test_the_page_holds_the_description_the_table_and_the_figures(tmp_path):
     methods = ["base", *(f"method_{i}" for i in range(6))]
     write_study_page(
         tmp_path / "report.html",
@@ -51,4 +51,16 @@ def test_the_page_holds_the_description_the_table_and_both_figures(tmp_path):
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "<p>Warm start: &lt;1,500 steps.</p>" in page
     assert page.count("<td>0.250</td><td>1.500</td>") == len(methods)
-    assert page.count('src="data:image/png;base64,') == 2
+    assert page.count('src="data:image/png;base64,') == 3
+
+
+def test_results_have_intervals_and_are_paired_with_grpo():
+    def rows(*scores):
+        return [CandidateRow(str(i), 0, 0, "", {"gold": score}, score, None) for i, score in enumerate(scores)]
+
+    tables = {"base": rows(0, 0.25), "grpo": rows(0.25, 0.5), "vpo": rows(0.75, 1)}
+    results = {arm: {"best@1": (a.score + b.score) / 2, "idle_steps": 0.5} for arm, (a, b) in tables.items()}
+    means, _, gains, _ = results_blocks(results, tables)
+    assert means.rows[2] == ["vpo", "0.875 (0.750 to 1.000)", "0.500"]
+    assert gains.heading == ["minus grpo", "best@1"]
+    assert gains.rows == [["base", "-0.250 (-0.250 to -0.250)"], ["vpo", "+0.500 (+0.500 to +0.500)"]]

@@ -33,6 +33,6 @@ def test_the_maze_study_writes_its_results_and_keeps_its_folder(tmp_path):
         assert list(figures) == ["best@1", "best@3", "best@10", "best@30", "diversity"]
         assert 0 <= figures["best@1"] <= figures["best@3"] <= figures["best@30"] <= 1
     page = (tmp_path / "report.html").read_text()
-    assert page.count("data:image/png") == 2 and "15 steps of 32 mazes" in page
+    assert page.count("data:image/png") == 3 and "15 steps of 32 mazes" in page
     with pytest.raises(vpo_jax.UserError, match="seed is 0 there and 1 here"):
         vpo_jax.run_study(out=tmp_path, scale=0.01, seed=1)

@@ -14,14 +14,17 @@ import re
 import statistics
 import textwrap
 from collections.abc import Iterable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import TypeVar
 
-from etils import epath
+import numpy as np
 
 from vpo_jax.data.fields import convert, field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.evaluation.transcript import Passages, marked_answer, transcript
+from vpo_jax.files import write_lines
 from vpo_jax.tasks.records import read_rows
+from vpo_jax.types import Json, Record
 
 FORMAT = 1
 
@@ -31,6 +34,8 @@ _EPISODE_REWARDS = "success", "oracle", "violations", "credits", "progress"
 _REWARD_COLUMN = re.compile(r"rewards?[_/. ](.+)", re.IGNORECASE)
 _TOTAL_ROW = re.compile(r"(grand )?totals?|sum|mean|average", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # 1,200 could be either, and is refused.
+
+_Number = TypeVar("_Number", int, float)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +53,7 @@ class CandidateRow:
     tokens: float | None = None  # its share of the rollout's cost
     seconds: float | None = None
     figures: dict[str, float] | None = None  # the task's own metrics of the answer or the episode
-    turns: list[dict[str, Any]] | None = None  # an episode's transcript
+    turns: list[Json] | None = None  # an episode's transcript
     gold_class: str | None = None  # where the answer is one of a few classes
     predicted_class: str | None = None  # None also if the answer names none
     step: int | None = None  # in a search: its place among the prompt's tries, from 0
@@ -81,12 +86,7 @@ def by_prompt(rows: Iterable[CandidateRow]) -> dict[str, list[CandidateRow]]:
 
 def write_candidates(rows: Iterable[CandidateRow], path: str | os.PathLike[str]) -> None:
     """Writes JSON lines. A reader sees the old table or the whole new one, never a part."""
-    lines = [json.dumps(_columns(row), allow_nan=False, default=_from_numpy) for row in rows]
-    target = epath.Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f"{target.name}.{os.getpid()}.partial")
-    partial.write_text("".join(f"{line}\n" for line in lines))
-    partial.replace(target)
+    write_lines(Path(path), [json.dumps(_columns(row), allow_nan=False, default=np.generic.item) for row in rows])
 
 
 def read_candidates(path: str | os.PathLike[str]) -> list[CandidateRow]:
@@ -106,13 +106,9 @@ def read_candidates(path: str | os.PathLike[str]) -> list[CandidateRow]:
     return rows
 
 
-def _columns(row: CandidateRow) -> dict[str, Any]:
+def _columns(row: CandidateRow) -> Json:
     absent = [name for name in _OPTIONAL if getattr(row, name) is None] + ["signals"] * (not row.signals)
     return {"format": FORMAT} | {name: value for name, value in vars(row).items() if name not in absent}
-
-
-def _from_numpy(value: Any) -> Any:
-    return value.item()
 
 
 @dataclasses.dataclass
@@ -150,7 +146,7 @@ class _Pool:
         return rollout, candidate
 
 
-def _read_row(record: Mapping[str, Any], pools: Mapping[str, _Pool]) -> CandidateRow:
+def _read_row(record: Record, pools: Mapping[str, _Pool]) -> CandidateRow:
     given = {str(name).strip(): value for name, value in record.items() if not _is_blank(value)}
     cells = {re.sub(r"[ -]", "_", name.lower()): value for name, value in given.items()}
     if (version := _amount(cells, "format", int)) is not None and version > FORMAT:
@@ -181,7 +177,7 @@ def _read_row(record: Mapping[str, Any], pools: Mapping[str, _Pool]) -> Candidat
     )
 
 
-def _signals(cells: Mapping[str, Any], rewards: Mapping[str, float]) -> tuple[str, ...]:
+def _signals(cells: Record, rewards: Mapping[str, float]) -> tuple[str, ...]:
     if "signals" not in cells:
         return _EPISODE_REWARDS[1:] if "turns" in cells and rewards.keys() == set(_EPISODE_REWARDS) else ()
     signals = tuple(field(cells, "signals", list[str]))
@@ -193,11 +189,11 @@ def _signals(cells: Mapping[str, Any], rewards: Mapping[str, float]) -> tuple[st
     return signals
 
 
-def _is_blank(value: Any) -> bool:
+def _is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value)
 
 
-def _prompt_id(value: Any, record: Mapping[str, Any]) -> str:
+def _prompt_id(value: object, record: Record) -> str:
     if value is None:
         columns = ", ".join(map(str, record))[:200]
         raise FieldError("prompt_id", f"is missing. Give a prompt's candidates the same id. This row has: {columns}.")
@@ -208,7 +204,7 @@ def _prompt_id(value: Any, record: Mapping[str, Any]) -> str:
     return str(value).strip()
 
 
-def _rewards(cells: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, float]:
+def _rewards(cells: Record, given: Record) -> dict[str, float]:
     """A blank or null entry is a dimension that this prompt lacks, as columnar files have to write it."""
     columns = {match[1]: name for name in given if (match := _REWARD_COLUMN.fullmatch(name))}
     if "rewards" not in cells and columns:
@@ -223,7 +219,7 @@ def _rewards(cells: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, fl
     return rewards
 
 
-def _name_dimensions(field: str, value: Any) -> Mapping[Any, Any]:
+def _name_dimensions(field: str, value: object) -> Mapping[str, object]:
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         value = _decode(field, value.strip())
     if isinstance(value, Mapping):
@@ -235,7 +231,7 @@ def _name_dimensions(field: str, value: Any) -> Mapping[Any, Any]:
     return {f"dim_{index}": entry for index, entry in enumerate(value)}
 
 
-def _decode(field: str, text: str) -> Any:
+def _decode(field: str, text: str) -> object:
     """JSON, or the Python literal that pandas writes into a CSV cell."""
     for parse in (json.loads, ast.literal_eval):
         try:
@@ -245,7 +241,7 @@ def _decode(field: str, text: str) -> Any:
     raise FieldError(field, f'is not valid JSON: {text!r:.60}. Write it as {{"name": 0.5}} or [0.5, 1].')
 
 
-def _number(field: str, value: Any) -> float:
+def _number(field: str, value: object) -> float:
     """A verifier's true or false counts as 1 or 0."""
     word = str(value).strip().lower()
     if word in ("true", "false"):
@@ -253,7 +249,7 @@ def _number(field: str, value: Any) -> float:
     return convert(word.replace(",", ".") if _DECIMAL_COMMA.fullmatch(word) else value, float, field)
 
 
-def _amount(cells: Mapping[str, Any], field: str, kind: type) -> Any:
+def _amount(cells: Record, field: str, kind: type[_Number]) -> _Number | None:
     if field not in cells:
         return None
     if (amount := convert(_number(field, cells[field]), kind, field)) < 0:
@@ -261,7 +257,7 @@ def _amount(cells: Mapping[str, Any], field: str, kind: type) -> Any:
     return amount
 
 
-def _flag(cells: Mapping[str, Any], field: str) -> bool | None:
+def _flag(cells: Record, field: str) -> bool | None:
     if field not in cells:
         return None
     return convert(str(cells[field]).removesuffix(".0"), bool, field)  # Data frames write 1 as 1.0.

@@ -22,14 +22,14 @@ from vpo_jax.evaluation.search_profile import Profile, search_profiles
 Verdict = Literal["vector", "collinear", "dominated", "saturated", "flat", "single", "undecided"]
 
 _COLLINEAR = 0.8  # Copies of one score correlate this much when their noise has half the score's spread.
-_LEAST_GAIN = 0.05  # Four such copies gain about this much, from their noise alone.
-_LEAST_HEADROOM = 0.1
-_LEAST_VARYING = 0.1
-_MOST_FAILURES = 0.5
-_LEAST_LINK_TO_SUCCESS = 0.1
+_MIN_GAIN = 0.05  # Four such copies gain about this much, from their noise alone.
+_MIN_HEADROOM = 0.1
+_MIN_VARYING = 0.1
+_MAX_FAILURES = 0.5
+_MIN_LINK_TO_SUCCESS = 0.1
 _FEW_PROMPTS, _SMALL_POOL = 10, 8
 _LOPSIDED = 10
-_MOST_SHOWN = 16
+_MAX_SHOWN = 16
 
 _ADVICE: dict[Verdict, str] = {
     "vector": "The dimensions trade off: different candidates win under different weights. Try vpo or vpo_pool.",
@@ -60,7 +60,7 @@ class Dimension:
 
 @dataclasses.dataclass(frozen=True)
 class Diagnosis:
-    """A verdict and the figures behind it. A figure is None where the table cannot give it."""
+    """A verdict and the statistics behind it. One is None where the table cannot give it."""
 
     verdict: Verdict
     advice: str
@@ -86,7 +86,7 @@ class Diagnosis:
         return json.dumps({"format": 1, **dataclasses.asdict(self)}, indent=2, allow_nan=False)
 
     def __str__(self) -> str:
-        figures = {
+        metrics = {
             "prompts whose rewards vary": self.varying_prompts,
             "failed candidates": self.failures,
             "mean correlation": self.correlation,
@@ -97,10 +97,10 @@ class Diagnosis:
             "Pareto share": self.pareto_share,
             "headroom": self.headroom,
         }
-        names = list(self.dimensions)[:_MOST_SHOWN]
+        names = list(self.dimensions)[:_MAX_SHOWN]
         parts = [
             f"Verdict: {self.verdict}\n{textwrap.fill(self.advice, 100)}",
-            _table([f"{self.prompts} prompts, {self.candidates} candidates", ""], figures, zip(figures.values())),
+            _table([f"{self.prompts} prompts, {self.candidates} candidates", ""], metrics, zip(metrics.values())),
             _table(
                 ["dimension", "mean", "variance", "headroom", "mean if unsolved", "correlation with solved"],
                 names,
@@ -130,7 +130,7 @@ class _Pool(NamedTuple):
 
 
 def diagnose(rows: Sequence[CandidateRow]) -> Diagnosis:
-    """Judges a table of candidates, best sampled from the policy that is to be trained."""
+    """Gives a verdict on a table of candidates, best sampled from the policy that is to be trained."""
     if not rows:
         raise UserError("There are no candidates to diagnose. Sample 8 or more for each prompt.")
     pools = [_Pool(pool, *objective_matrix(pool)) for pool in by_prompt(rows).values()]
@@ -143,9 +143,9 @@ def diagnose(rows: Sequence[CandidateRow]) -> Diagnosis:
     free_riders = tuple(
         name
         for name, dimension in dimensions.items()
-        if dimension.success_correlation is not None and dimension.success_correlation < _LEAST_LINK_TO_SUCCESS
+        if dimension.success_correlation is not None and dimension.success_correlation < _MIN_LINK_TO_SUCCESS
     )
-    figures = Diagnosis(
+    found = Diagnosis(
         verdict="undecided",
         advice="",
         notes=(),
@@ -165,47 +165,47 @@ def diagnose(rows: Sequence[CandidateRow]) -> Diagnosis:
         rises_without_success=free_riders,
         search=search_profiles(rows),
     )
-    verdict = _judge(figures)
-    return dataclasses.replace(figures, verdict=verdict, advice=_ADVICE[verdict], notes=tuple(_notes(figures, rows)))
+    verdict = _verdict(found)
+    return dataclasses.replace(found, verdict=verdict, advice=_ADVICE[verdict], notes=tuple(_notes(found, rows)))
 
 
-def _judge(figures: Diagnosis) -> Verdict:
-    if figures.candidates == figures.prompts:
+def _verdict(found: Diagnosis) -> Verdict:
+    if found.candidates == found.prompts:
         return "undecided"
-    if figures.headroom is not None and figures.headroom < _LEAST_HEADROOM:
+    if found.headroom is not None and found.headroom < _MIN_HEADROOM:
         return "saturated"
-    if figures.varying_prompts < _LEAST_VARYING:
+    if found.varying_prompts < _MIN_VARYING:
         return "flat"
-    if figures.correlation is None:
+    if found.correlation is None:
         return "single"
     # A failure is low in every dimension at once, so failures alone can make any rewards look collinear.
-    mostly_failed = figures.failures > _MOST_FAILURES
-    if mostly_failed and (1 - figures.failures) * figures.candidates < 2 * figures.prompts:
+    mostly_failed = found.failures > _MAX_FAILURES
+    if mostly_failed and (1 - found.failures) * found.candidates < 2 * found.prompts:
         return "undecided"
-    if (figures.correlation_without_failures or 0) >= _COLLINEAR:
+    if (found.correlation_without_failures or 0) >= _COLLINEAR:
         return "collinear"
-    if (figures.set_gain or 0) >= _LEAST_GAIN:
+    if (found.set_gain or 0) >= _MIN_GAIN:
         return "vector"
-    if mostly_failed and figures.correlation_without_failures is not None:
+    if mostly_failed and found.correlation_without_failures is not None:
         return "undecided"
-    return "collinear" if figures.correlation >= _COLLINEAR else "dominated"
+    return "collinear" if found.correlation >= _COLLINEAR else "dominated"
 
 
-def _notes(figures: Diagnosis, rows: Sequence[CandidateRow]) -> Iterable[str]:
+def _notes(found: Diagnosis, rows: Sequence[CandidateRow]) -> Iterable[str]:
     if signals := dict.fromkeys(name for row in rows for name in row.signals):
         yield f"Signals are not objectives, and are left out: {', '.join(signals)}."
-    if figures.prompts < _FEW_PROMPTS or figures.candidates < _SMALL_POOL * figures.prompts:
+    if found.prompts < _FEW_PROMPTS or found.candidates < _SMALL_POOL * found.prompts:
         yield f"The sample is small. Trust a verdict from {_FEW_PROMPTS} prompts of {_SMALL_POOL} candidates or more."
-    if "revisions" in figures.search:
+    if "revisions" in found.search:
         yield "A search built these candidates on each other. For a verdict on the policy, diagnose `vpo eval`'s table."
-    if figures.failures > _MOST_FAILURES:
+    if found.failures > _MAX_FAILURES:
         yield "Most candidates fail outright, which hides trade-offs. Diagnose again after a warm start with sft."
-    if figures.rises_without_success:
-        names = ", ".join(figures.rises_without_success)
+    if found.rises_without_success:
+        names = ", ".join(found.rises_without_success)
         yield f"Unsolved candidates score about as well as solved ones in: {names}. A policy can farm these."
-    spreads = {name: dimension.variance**0.5 for name, dimension in figures.dimensions.items() if dimension.variance}
-    if spreads and len(spreads) < len(figures.dimensions):
-        constant = [name for name in figures.dimensions if name not in spreads]
+    spreads = {name: dimension.variance**0.5 for name, dimension in found.dimensions.items() if dimension.variance}
+    if spreads and len(spreads) < len(found.dimensions):
+        constant = [name for name in found.dimensions if name not in spreads]
         yield f"No gradient comes from what never varies within a prompt: {', '.join(constant)}."
     if spreads and max(spreads.values()) > _LOPSIDED * min(spreads.values()):
         widest, narrowest = max(spreads, key=spreads.__getitem__), min(spreads, key=spreads.__getitem__)

@@ -8,6 +8,8 @@ import dataclasses
 import logging
 import zlib
 from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,44 +19,71 @@ from vpo_jax.kernels.diversity import mean_distance
 from vpo_jax.kernels.subsets import expected_maxima
 from vpo_jax.rollouts.macro_f1 import class_counts, macro_f1
 
-_DEFAULT_KS = (1, 3, 10, 30)
+DEFAULT_KS = (1, 3, 10, 30)
 _WEIGHT_DRAWS = 1000
+_RESAMPLES = 1000
 _BOUNDS = (0.025, 0.975)
 
 
 @dataclasses.dataclass(frozen=True)
-class Summary:
+class Estimates:
     """Means over prompts, and their 95% bootstrap intervals."""
 
     metrics: dict[str, float]
     intervals: dict[str, tuple[float, float]]
+
+    def ks(self, family: str) -> list[int]:
+        """Each k for which there is a metric `family@k`, in rising order."""
+        parts = (metric.partition("@") for metric in self.metrics)
+        return sorted(int(k) for name, _, k in parts if name == family and k.isdecimal())
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary(Estimates):
+    """The metrics of a candidate table, their 95% bootstrap intervals, and the table's size."""
+
     prompts: int
     pool_sizes: tuple[int, int]  # the smallest and the largest
 
     def __str__(self) -> str:
-        return format_summary(self)
+        """A plain text table, a metric to a line."""
+        smallest, largest = self.pool_sizes
+        width = max(map(len, self.metrics))
+        lines = [f"{'metric':<{width}}  {'mean':>9}" + ("  95% interval" if self.intervals else "")]
+        for name, value in self.metrics.items():
+            interval = "  {:.3f} to {:.3f}".format(*self.intervals[name]) if name in self.intervals else ""
+            lines.append(f"{name:<{width}}  {value:9.3f}{interval}")
+        size = str(largest) if smallest == largest else f"{smallest} to {largest}; a pool under k uses all that it has"
+        return "\n".join([*lines, f"Prompts: {self.prompts}. Candidates per prompt: {size}."])
 
 
 def summarize(
-    rows: Sequence[CandidateRow], *, ks: Sequence[int] | None = None, seed: int = 0, resamples: int = 1000
+    rows: Sequence[CandidateRow], *, ks: Sequence[int] | None = None, seed: int = 0, resamples: int = _RESAMPLES
 ) -> Summary:
     """Every metric that the rows allow. `resamples=0` skips the intervals, and so does a single prompt."""
     pools = _pools(rows)
     sizes = [len(pool) for pool in pools]
-    ks = _choose_ks(ks, max(sizes))
-    known = {field for field in ("solved", "tokens", "seconds") if _is_known(rows, field)}
-    means, intervals = average([_measure(pool, ks, known, seed) for pool in pools], seed, resamples)
-    if _is_known(rows, "gold_class"):
-        counts = class_counts([[(str(row.gold_class), row.predicted_class) for row in pool] for pool in pools])
-        means["macro_f1"] = float(macro_f1(counts.sum(0)))
-        if resamples and len(pools) > 1:
-            low, high = np.quantile(macro_f1(np.tensordot(_repeats(len(pools), seed, resamples), counts, 1)), _BOUNDS)
-            intervals["macro_f1"] = float(low), float(high)
-    return Summary(means, intervals, len(pools), (min(sizes), max(sizes)))
+    found = _estimate(_measure(pools, _choose_ks(ks, max(sizes)), seed, resamples), seed, resamples)
+    return Summary(found.metrics, found.intervals, len(pools), (min(sizes), max(sizes)))
+
+
+def paired_differences(rows: Sequence[CandidateRow], baseline: Sequence[CandidateRow], seed: int = 0) -> Estimates:
+    """Each metric of `rows` less that of `baseline`, on the prompts that both have, up to the k that both reach.
+
+    The caller answers for an id's meaning the same problem in both tables.
+    """
+    tables = by_prompt(rows), by_prompt(baseline)
+    pools = [[table[prompt] for prompt in tables[1] if prompt in tables[0]] for table in tables]
+    ks = min((curve_ks([row for pool in side for row in pool]) for side in pools), key=max)
+    own, other = (_measure(side, ks, seed, _RESAMPLES) for side in pools)
+    pairs = zip(own.prompts, other.prompts, strict=True)
+    gains = [{name: a[name] - b[name] for name in a if name in b} for a, b in pairs]
+    f1 = None if own.macro_f1 is None or other.macro_f1 is None else own.macro_f1 - other.macro_f1
+    return _estimate(_Measured(gains, f1), seed, _RESAMPLES)
 
 
 def average(
-    measured: Sequence[dict[str, float]], seed: int, resamples: int = 1000
+    measured: Sequence[dict[str, float]], seed: int, resamples: int = _RESAMPLES
 ) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
     """The means of each prompt's own metrics, and their intervals."""
     names = list(dict.fromkeys(name for metrics in measured for name in metrics))
@@ -63,11 +92,10 @@ def average(
     return means, _bootstrap(names, values, seed, resamples)
 
 
-def best_at_k_curve(rows: Sequence[CandidateRow]) -> np.ndarray:
-    """best@k for k = 1 … N, where N is the size of the largest pool. Shape `[N]`."""
-    pools = _pools(rows)
-    ks = tuple(range(1, max(map(len, pools)) + 1))
-    return np.mean([expected_maxima(np.array([row.score for row in pool]), ks) for pool in pools], axis=0)
+def curve_ks(rows: Sequence[CandidateRow]) -> list[int]:
+    """Enough k for a smooth curve: each up to 32, and then a geometric series up to the largest pool's size."""
+    size = max(map(len, _pools(rows)))
+    return sorted({*range(1, min(size, 32) + 1), *np.geomspace(min(size, 32), size, 24).round().astype(int).tolist()})
 
 
 def objective_matrix(pool: Sequence[CandidateRow]) -> tuple[list[str], np.ndarray]:
@@ -90,19 +118,6 @@ def draw_weights(pool: Sequence[CandidateRow], seed: int = 0) -> np.ndarray:
     return rng.dirichlet(np.ones(len(names)), _WEIGHT_DRAWS)[:, np.argsort(np.argsort(names))]
 
 
-def format_summary(summary: Summary) -> str:
-    """A plain text table, a metric to a line."""
-    smallest, largest = summary.pool_sizes
-    width = max(map(len, summary.metrics))
-    heading = f"{'metric':<{width}}  {'mean':>9}" + ("  95% interval" if summary.intervals else "")
-    lines = [heading]
-    for name, value in summary.metrics.items():
-        interval = "  {:.3f} to {:.3f}".format(*summary.intervals[name]) if name in summary.intervals else ""
-        lines.append(f"{name:<{width}}  {value:9.3f}{interval}")
-    size = str(largest) if smallest == largest else f"{smallest} to {largest}; a pool under k uses all that it has"
-    return "\n".join([*lines, f"Prompts: {summary.prompts}. Candidates per prompt: {size}."])
-
-
 def _pools(rows: Sequence[CandidateRow]) -> list[list[CandidateRow]]:
     if not rows:
         raise UserError("There are no candidates to measure. Sample at least one for one prompt.")
@@ -111,7 +126,7 @@ def _pools(rows: Sequence[CandidateRow]) -> list[list[CandidateRow]]:
 
 def _choose_ks(ks: Sequence[int] | None, pool_size: int) -> tuple[int, ...]:
     if ks is None:
-        return (*(k for k in _DEFAULT_KS if k < pool_size), pool_size)
+        return (*(k for k in DEFAULT_KS if k < pool_size), pool_size)
     if not ks or not all(1 <= k <= pool_size for k in ks):
         raise UserError(f"Each k must be from 1 to the pool size, {pool_size}, not {list(ks)}. Sample a larger pool.")
     return tuple(sorted(set(ks)))
@@ -126,8 +141,32 @@ def _is_known(rows: Sequence[CandidateRow], field: str) -> bool:
     return not missing
 
 
-def _measure(pool: Sequence[CandidateRow], ks: tuple[int, ...], known: set[str], seed: int) -> dict[str, float]:
-    """One prompt's metrics."""
+class _Measured(NamedTuple):
+    prompts: list[dict[str, float]]  # each one's own metrics
+    macro_f1: np.ndarray | None  # it is no mean over prompts: its value on all of them, and then on each resample
+
+
+def _measure(pools: Sequence[Sequence[CandidateRow]], ks: Sequence[int], seed: int, resamples: int) -> _Measured:
+    rows = [row for pool in pools for row in pool]
+    known = {field for field in ("solved", "tokens", "seconds", "gold_class") if _is_known(rows, field)}
+    f1 = None
+    if "gold_class" in known:
+        counts = class_counts([[(str(row.gold_class), row.predicted_class) for row in pool] for pool in pools])
+        repeats = _repeats(len(pools), seed, resamples if len(pools) > 1 else 0)
+        f1 = macro_f1(np.tensordot(np.vstack([np.ones(len(pools)), repeats]), counts, 1))
+    return _Measured([_prompt_metrics(pool, ks, known, seed) for pool in pools], f1)
+
+
+def _estimate(measured: _Measured, seed: int, resamples: int) -> Estimates:
+    means, intervals = average(measured.prompts, seed, resamples)
+    if measured.macro_f1 is not None:
+        means["macro_f1"], *resampled = measured.macro_f1.tolist()
+        if resampled:
+            intervals["macro_f1"] = tuple(np.quantile(resampled, _BOUNDS).tolist())
+    return Estimates(means, intervals)
+
+
+def _prompt_metrics(pool: Sequence[CandidateRow], ks: Sequence[int], known: set[str], seed: int) -> dict[str, float]:
     _, rewards = objective_matrix(pool)
     curves = {"best": expected_maxima(np.array([row.score for row in pool]), ks)}
     if "solved" in known:
@@ -139,9 +178,9 @@ def _measure(pool: Sequence[CandidateRow], ks: tuple[int, ...], known: set[str],
             curves[cost] = np.minimum(ks, len(pool)) * np.mean([getattr(row, cost) for row in pool])
     metrics = {f"{name}@{k}": value for name, curve in curves.items() for k, value in zip(ks, curve, strict=True)}
 
-    figures = [row.figures for row in pool if row.figures]
-    for name in dict.fromkeys(name for own in figures for name in own):
-        values = np.array([own[name] for own in figures if name in own])
+    reported = [row.figures for row in pool if row.figures]
+    for name in dict.fromkeys(name for own in reported for name in own):
+        values = np.array([own[name] for own in reported if name in own])
         metrics[name] = values.mean()
         if name in ("success", "violation_free"):  # in all of k tries: the expected minimum
             metrics |= {
@@ -152,7 +191,7 @@ def _measure(pool: Sequence[CandidateRow], ks: tuple[int, ...], known: set[str],
     best_of_rollout = {row.rollout: row.score for row in sorted(pool, key=lambda row: row.score)}
     metrics["own_best"] = np.mean(list(best_of_rollout.values()))
     metrics["unparsed"] = np.mean([not row.parsed for row in pool])
-    return metrics | {f"reward/{name}": np.mean([row.rewards[name] for row in pool]) for name in pool[0].rewards}
+    return metrics | {f"reward/{name}": fmean(row.rewards[name] for row in pool) for name in pool[0].rewards}
 
 
 def _bootstrap(names: list[str], values: np.ndarray, seed: int, resamples: int) -> dict[str, tuple[float, float]]:

@@ -4,26 +4,31 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from vpo_jax.evaluation.candidates import CandidateRow
+from vpo_jax.evaluation.curves import History, Panel, step_panels
 from vpo_jax.evaluation.reward_geometry import on_pareto_front
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure, FigureBase
 
-History = Sequence[Mapping[str, Any]]  # the lines of a metrics.jsonl
-Styles = Mapping[str, Mapping[str, Any]]  # line properties, by the name of a run
+Dashes = Literal["solid", "dashed", "dashdot", "dotted"]
 
-SMOOTHING = "A line of 40 points or more is a moving mean over a twentieth of them."
+
+class Style(NamedTuple):
+    colour: str
+    dashes: Dashes
+
+
+Styles = Mapping[str, Style]  # by the name of a run
 
 _WIDTH = 11  # inches
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fc4")
-_DASHES = ("solid", "dashed", "dashdot", "dotted")
-_STYLE: Any = {
+_STYLE = {
     "text.parse_math": False,  # Names come from users, and may hold dollar signs.
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -47,11 +52,10 @@ def new_figure(height: float) -> Iterator["Figure"]:
         yield matplotlib.figure.Figure(figsize=(_WIDTH, height), layout="constrained")
 
 
-def line_styles(names: Iterable[str]) -> dict[str, dict[str, Any]]:
+def line_styles(names: Iterable[str]) -> dict[str, Style]:
     """A look for each run, to be used in every plot of a page. "base", the reference, is grey."""
-    looks = itertools.cycle(itertools.product(_DASHES, _COLOURS))
-    chosen = {name: ((0, (1, 1)), "#555555") if name == "base" else next(looks) for name in dict.fromkeys(names)}
-    return {name: {"linestyle": dashes, "color": colour} for name, (dashes, colour) in chosen.items()}
+    looks = (Style(colour, dashes) for dashes, colour in itertools.cycle(itertools.product(get_args(Dashes), _COLOURS)))
+    return {name: Style("#555555", "dotted") if name == "base" else next(looks) for name in dict.fromkeys(names)}
 
 
 def panel_grid(figure: "FigureBase", count: int, columns: int) -> list["Axes"]:
@@ -60,75 +64,34 @@ def panel_grid(figure: "FigureBase", count: int, columns: int) -> list["Axes"]:
     return [figure.add_subplot(grid[index]) for index in range(count)]
 
 
-def best_at_k_figure(curves: Mapping[str, np.ndarray], styles: Styles) -> "Figure":
-    """`draw_best_at_k` on a figure of its own."""
-    with new_figure(4) as figure:
-        draw_best_at_k(figure, curves, styles)
-    return figure
-
-
-def draw_best_at_k(figure: "FigureBase", curves: Mapping[str, np.ndarray], styles: Styles) -> None:
-    """best@k over log k, and beside it the large k alone, where small differences would not show."""
-    longest = max(map(len, curves.values()))
-    starts = [1] if longest < 8 else [1, longest // 3]
-    for axes, start in zip(panel_grid(figure, len(starts), len(starts)), starts, strict=True):
-        for name, curve in curves.items():
-            ks = np.arange(start, len(curve) + 1)
-            axes.plot(ks, curve[start - 1 :], marker="o", markersize=4, markevery=[-1][: len(ks)], **styles[name])
-        round_ks = (digit * 10**power for power in range(6) for digit in (1, 2, 3, 5))
-        ticks = sorted({start, longest, *(k for k in round_ks if 1.2 * start < k < longest / 1.2)})
-        axes.set(xscale="log", xlabel="k (candidates)", ylabel="best@k")
-        axes.set_title("Best of k" if start == 1 else f"Close-up, from k = {start}")
-        axes.set_xticks(ticks, map(str, ticks))
-        axes.minorticks_off()
-    ranked = sorted(curves, key=lambda name: -curves[name][-1])
-    _add_legend(figure, {name: f"{curves[name][-1]:.3f}  {name}" for name in ranked}, styles, "at the largest k")
-
-
-def search_figure(searches: Mapping[str, Mapping[str, float]], styles: Styles) -> "Figure":
-    """Success against the budget, and against the tokens spent, from each search's metrics."""
-    ticks, last = set[int](), {}
-    with new_figure(max(4, 0.24 * len(searches) + 0.6)) as figure:
-        by_budget, by_tokens = panel_grid(figure, 2, 2)
-        for name, metrics in searches.items():
-            ks = sorted(int(metric.removeprefix("solved@")) for metric in metrics if metric.startswith("solved@"))
-            solved, tokens = ([metrics[f"{family}@{k}"] for k in ks] for family in ("solved", "tokens"))
-            by_budget.plot(ks, solved, marker="o", markersize=4, **styles[name])
-            by_tokens.plot(tokens, solved, marker="o", markersize=4, **styles[name])
-            ticks, last[name] = ticks | set(ks), solved[-1]
-        by_budget.set(xscale="log", xlabel="budget (candidates)", ylabel="solved", title="Success against budget")
-        shown = sorted(k for k in ticks if not any(k < other < 1.3 * k for other in ticks))
-        by_budget.set_xticks(shown, map(str, shown))
-        by_budget.minorticks_off()
-        by_tokens.set(xlabel="sampled tokens for each problem", ylabel="solved", title="Success against cost")
-        ranked = sorted(last, key=lambda name: -last[name])
-        _add_legend(figure, {name: f"{last[name]:.3f}  {name}" for name in ranked}, styles, "at the largest budget")
-    return figure
-
-
 def history_figure(histories: Mapping[str, History], metrics: Sequence[str], styles: Styles) -> "Figure":
-    """A panel for each metric, with a line for each run that logged it. Long series are smoothed."""
-    from matplotlib.ticker import MaxNLocator
+    """A panel for each metric, with a line for each run that logged it."""
+    return panels_figure(step_panels(histories, metrics), styles)
 
-    columns = min(len(metrics), 3 if len(metrics) in (5, 6, 9) else 4)
-    least_height = max(3.4 if columns < 3 else 0, 0.24 * len(histories) + 0.4)
-    with new_figure(max(least_height, 2.4 * math.ceil(len(metrics) / columns))) as figure:
-        for axes, metric in zip(panel_grid(figure, len(metrics), columns), metrics, strict=True):
-            for name, history in histories.items():
-                steps, values = series(history, metric)
-                axes.plot(steps, _smooth(values), marker="o" if len(steps) < 12 else "", markersize=3, **styles[name])
-            axes.set(title=_shorten(metric), xlabel="step")
-            axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
-        drawn = [name for name, history in histories.items() if any(len(series(history, m)[0]) for m in metrics)]
-        _add_legend(figure, {name: name for name in drawn}, styles)
+
+def panels_figure(panels: Sequence[Panel], styles: Styles, ranking: str = "") -> "Figure":
+    """`draw_panels` on a figure of its own."""
+    rows = math.ceil(len(panels) / _columns(panels))
+    with new_figure(max(2.4 * rows, 3.8 if len(panels) < 3 else 0, 0.24 * len(panels[0].curves) + 0.6)) as figure:
+        draw_panels(figure, panels, styles, ranking)
     return figure
 
 
-def series(history: History, metric: str) -> tuple[np.ndarray, np.ndarray]:
-    """The steps at which a metric is a finite number, and its values there."""
-    points = [(line["step"], line[metric]) for line in history if isinstance(line.get(metric), int | float)]
-    steps, values = np.array(points, dtype=float).reshape(-1, 2).T
-    return steps[np.isfinite(values)], values[np.isfinite(values)]
+def draw_panels(figure: "FigureBase", panels: Sequence[Panel], styles: Styles, ranking: str = "") -> None:
+    """Curves with their bands. With `ranking` as its title, the legend ranks the runs by the first panel's end."""
+    from matplotlib.lines import Line2D
+
+    for axes, panel in zip(panel_grid(figure, len(panels), _columns(panels)), panels, strict=True):
+        _draw_panel(axes, panel, styles)
+    labels = {name: _shorten(name) for panel in panels for name, curve in panel.curves.items() if len(curve.x)}
+    if ranking:
+        last = {name: curve.y[-1] for name, curve in panels[0].curves.items() if len(curve.x)}
+        form = "+z.3f" if panels[0].zero else ".3f"
+        labels = {name: f"{last[name]:{form}}  {labels[name]}" for name in sorted(last, key=lambda name: -last[name])}
+    lines = [Line2D([], [], color=styles[name].colour, linestyle=styles[name].dashes) for name in labels]
+    legend = figure.legend(lines, ["-"] * len(lines), loc="outside right upper", title=ranking, alignment="left")
+    for text, label in zip(legend.get_texts(), labels.values(), strict=True):
+        text.set_text(label)  # Set afterwards, since `legend` may skip a label that starts with "_".
 
 
 def pareto_figure(tables: Mapping[str, Sequence[CandidateRow]], x: str, y: str, styles: Styles) -> "Figure":
@@ -142,7 +105,7 @@ def pareto_figure(tables: Mapping[str, Sequence[CandidateRow]], x: str, y: str, 
             pairs = [(row.rewards[x], row.rewards[y]) for row in rows if {x, y} <= row.objectives.keys()]
             points, counts = np.unique(pairs, axis=0, return_counts=True)
             areas = 6 + 900 * counts / counts.sum()
-            axes.scatter(points[:, 0], points[:, 1], areas, color=styles[name]["color"], alpha=0.55, linewidths=0)
+            axes.scatter(points[:, 0], points[:, 1], areas, color=styles[name].colour, alpha=0.55, linewidths=0)
             front = points[on_pareto_front(points)]
             axes.plot(*front.T, color="black", linestyle="dashed", linewidth=0.8, marker="o", markersize=2.5)
             axes.set(title=_shorten(name), xlabel=_shorten(x), ylabel=_shorten(y), box_aspect=1)
@@ -150,21 +113,34 @@ def pareto_figure(tables: Mapping[str, Sequence[CandidateRow]], x: str, y: str, 
     return figure
 
 
-def _smooth(values: np.ndarray) -> np.ndarray:
-    """A centred moving mean over a twentieth of the series. At its ends, the window holds fewer points."""
-    window = np.ones(2 * (len(values) // 40) + 1)
-    if len(window) == 1:
-        return values
-    return np.convolve(values, window, "same") / np.convolve(np.ones(len(values)), window, "same")
+def _columns(panels: Sequence[Panel]) -> int:
+    return min(len(panels), 3 if len(panels) in (5, 6, 9) else 4)
 
 
-def _add_legend(figure: "FigureBase", labels: Mapping[str, str], styles: Styles, title: str | None = None) -> None:
-    from matplotlib.lines import Line2D
+def _draw_panel(axes: "Axes", panel: Panel, styles: Styles) -> None:
+    from matplotlib.ticker import MaxNLocator
 
-    lines = [Line2D([], [], **styles[name]) for name in labels]
-    legend = figure.legend(lines, ["-"] * len(lines), loc="outside right upper", title=title, alignment="left")
-    for text, label in zip(legend.get_texts(), labels.values(), strict=True):
-        text.set_text(_shorten(label))  # Set afterwards, since `legend` may skip a label that starts with "_".
+    curves = {name: curve for name, curve in panel.curves.items() if len(curve.x)}
+    for name, (x, y, low, high) in curves.items():
+        colour, dashes = styles[name]
+        axes.plot(x, y, color=colour, linestyle=dashes, marker="o" if len(x) < 12 else "", markersize=3)
+        if np.isfinite(low).sum() == 1:
+            axes.vlines(x, low, high, color=colour, alpha=0.5)
+        else:
+            axes.fill_between(x, low, high, color=colour, alpha=min(0.16, 0.6 / len(curves)), linewidth=0)
+    if panel.zero:
+        axes.axhline(0, color="#555555", linewidth=0.8)
+    axes.set(title=_shorten(panel.title), xlabel=panel.xlabel, ylabel=panel.ylabel)
+    if panel.log_x:
+        ks = {int(k) for curve in curves.values() for k in curve.x}
+        first, last = min(ks), max(ks)
+        inner = ks if len(ks) < 9 else {digit * 10**power for power in range(6) for digit in (1, 2, 3, 5)}
+        ticks = sorted({first, last, *(k for k in inner if 1.1 * first < k < last / 1.1)})
+        axes.set_xscale("log")
+        axes.set_xticks(ticks, map(str, ticks))
+        axes.minorticks_off()
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
 
 
 def _shorten(label: str) -> str:

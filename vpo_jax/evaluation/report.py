@@ -7,36 +7,72 @@ import os
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation import plots
-from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
+from vpo_jax.evaluation.candidates import CandidateRow, by_prompt, passages
+from vpo_jax.evaluation.comparison import Pair, find_pairs, searched, solved_difference
+from vpo_jax.evaluation.curves import PROMPT_BAND, STEP_BAND, Panel, over_evaluations, over_k, step_panels
 from vpo_jax.evaluation.diagnose import diagnose
-from vpo_jax.evaluation.metrics import best_at_k_curve
+from vpo_jax.evaluation.metrics import DEFAULT_KS, Estimates, curve_ks, paired_differences, summarize
 from vpo_jax.evaluation.page import Block, Excerpt, Notice, Picture, Table, write_page
-from vpo_jax.evaluation.runs import Run, Search, read_runs
-from vpo_jax.evaluation.transcript import transcript
+from vpo_jax.evaluation.runs import Results, Run, read_runs
+from vpo_jax.evaluation.sections import (
+    PAIRED,
+    best_at_k_panels,
+    cell,
+    curve_blocks,
+    k_panel,
+    metric_names,
+    metrics_table,
+    union,
+)
+from vpo_jax.evaluation.transcript import Passages, transcript
+from vpo_jax.types import Record
 
-_MOST_PANELS = 18
-_MOST_SAMPLES = 4
+_MAX_SAMPLES = 4
+_TRAINING_GROUPS = {  # by the prefix of a metric's name
+    "": "Training.",
+    "stop": "Why episodes ended.",
+    "variance": "Each reward's variance within a group.",
+    "reward": "Each reward dimension in training.",
+    "solved": "The share of right answers to each kind of prompt.",
+}
+_BEST = {
+    "best": "The expected best score among k of a prompt's candidates, as a mean over prompts.",
+    "weighted_best": "The expected best among k when the objectives get random weights, as a mean over weights and "
+    "prompts. It is high where a pool holds a good answer for each way of weighing them.",
+}
+_LARGEST_K = "at the largest k"
 
 
 def write_report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) -> None:
-    """Writes the page to `out`. A run is the folder of a training run, an evaluation or a search."""
+    """Writes the page to `out`. A run is the folder of a training run, an evaluation or a search.
+
+    Name the baseline first: each run is compared with the first one that was evaluated on the same problems.
+    """
     if Path(out).suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report is one HTML file, but --out is {out}. Pass a name such as --out=report.html.")
     named = read_runs(runs)
-    styles = plots.line_styles(named)
-    others = {name: run for name, run in named.items() if not run.is_search}
+    others = {name: run for name, run in named.items() if "" not in run.searches}
+    evaluations: dict[str, Results] = {}
+    searches: dict[str, Results] = {}
+    for name, run in named.items():
+        evaluations |= {f"{name}/{part}" if part else name: x for part, x in run.evaluations.items()}
+        prefix = f"{name}/" * (len(named) > 1)
+        searches |= {prefix + part if part else name: x for part, x in run.searches.items()}
+    styles = plots.line_styles([*named, *evaluations, *searches])
+    pairs, notes = find_pairs(evaluations, lambda results: by_prompt(results.candidates))
     sections = {
         "Settings": _settings(named),
-        "Evaluation": _evaluation(others, styles),
-        "Search": _search(named),
-        "Trade-offs": _trade_offs(others, styles),
+        "Evaluation": itertools.chain(_missing_tables(others), map(Notice, notes), _evaluation(evaluations, styles)),
+        "Paired differences": _differences(evaluations, pairs, styles),
+        "Search": _search(searches, styles),
+        "Trade-offs": _trade_offs({name: x.candidates for name, x in evaluations.items() if x.candidates}, styles),
         "Learning curves": _learning_curves(others, styles),
+        "Evaluations during training": _progress({name: run for name, run in others.items() if run.trained}, styles),
         "Sample completions": _samples(others),
     }
     title = f"Run {next(iter(named))}" if len(named) == 1 else f"{len(named)} runs compared"
@@ -45,12 +81,11 @@ def write_report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[
 
 def _settings(runs: Mapping[str, Run]) -> Iterator[Block]:
     differing, common = [], []
-    for name in _union(run.settings for run in runs.values()):
-        cells = [_text(run.settings[name]) if name in run.settings else "–" for run in runs.values()]
-        # An evaluation has no training settings, which does not make them differ.
-        stated = {cell for cell, run in zip(cells, runs.values(), strict=True) if run.trained or name in run.settings}
+    for name in union(run.settings for run in runs.values()):
+        # An evaluation has no training settings, which does not make them differ. Nor does a newer, unset one.
+        stated = {_text(run.settings.get(name)) for run in runs.values() if run.trained or name in run.settings}
         if len(stated) > 1:
-            differing.append([name, *cells])
+            differing.append([name, *(_text(run.settings.get(name, "–")) for run in runs.values())])
         else:
             common.append(f"{name} = {stated.pop()}")
     if differing:
@@ -60,52 +95,91 @@ def _settings(runs: Mapping[str, Run]) -> Iterator[Block]:
         yield Excerpt(title, [("", "\n".join(common))], unfolded=not differing)
 
 
-def _evaluation(runs: Mapping[str, Run], styles: plots.Styles) -> Iterator[Block]:
+def _missing_tables(runs: Mapping[str, Run]) -> Iterator[Block]:
     for name, run in runs.items():
-        if not run.candidates:
-            target = shlex.quote(str(run.folder))
-            command = (
-                f"vpo eval --run={target}" if run.trained else f"vpo eval --model=MODEL --task=TASK --out={target}"
-            )
-            yield Notice(f"{name} has no candidate table, so no best@k curve or scatter. To make one:", command)
-    tables = _tables(runs)
-    prompts = {(_text(runs[name].settings.get("task")), frozenset(by_prompt(rows))) for name, rows in tables.items()}
-    if len({ids for _, ids in prompts}) > 1 or len({task for task, _ in prompts} - {"null"}) > 1:
-        yield Notice("These runs were evaluated on different prompts, so their scores do not compare directly.")
-    if tables:
-        figure = plots.best_at_k_figure({name: best_at_k_curve(rows) for name, rows in tables.items()}, styles)
-        yield Picture(figure, "The expected best score among k of a prompt's candidates, as a mean over prompts.")
-    if measured := {name: run for name, run in runs.items() if run.metrics}:
-        metrics = _by_family(_union(run.metrics for run in measured.values()))
-        rows = [[metric, *(_figure(run, metric) for run in measured.values())] for metric in metrics]
-        yield Table(["mean (95% interval)", *measured], rows)
+        if not any(results.candidates for results in run.evaluations.values()):
+            flags = "--run" if run.trained else "--model=MODEL --task=TASK --out"
+            command = f"vpo eval {flags}={shlex.quote(str(run.folder))}"
+            yield Notice(f"{name} has no candidate table, so no paired differences or scatter. To make one:", command)
 
 
-def _search(runs: Mapping[str, Run]) -> Iterator[Block]:
-    searches = {
-        "/".join(filter(None, [name * (len(runs) > 1 or not part), part])): search
-        for name, run in runs.items()
-        for part, search in run.searches.items()
+def _evaluation(evaluations: Mapping[str, Results], styles: plots.Styles) -> Iterator[Block]:
+    if not evaluations:
+        return
+    # A table is measured afresh, so that its numbers agree with its curves whichever file was written last.
+    found: dict[str, Estimates] = {
+        name: summarize(x.candidates, ks=curve_ks(x.candidates)) if x.candidates else x
+        for name, x in evaluations.items()
     }
+    families = _families(found.values())
+    for family in families:
+        yield from curve_blocks(best_at_k_panels(found, family), styles, f"{_BEST[family]} {PROMPT_BAND}", _LARGEST_K)
+    if len(families) == 1:
+        yield "Weighted best@k is not drawn, since it adds nothing to best@k here, as when there is one objective."
+    table = metrics_table("mean (95% interval)", found, _tabled(found))
+    steps = [_text(x.label.get("step", "–")) for x in evaluations.values()]
+    yield table if set(steps) == {"–"} else Table(table.heading, [["training step", *steps], *table.rows])
+
+
+def _differences(evaluations: Mapping[str, Results], pairs: Sequence[Pair], styles: plots.Styles) -> Iterator[Block]:
+    if not pairs:
+        return
+    tables = {name: results.candidates for name, results in evaluations.items()}
+    found = {pair.label: paired_differences(tables[pair.name], tables[pair.baseline]) for pair in pairs}
+    panels = [k_panel(found, family)._replace(ylabel="difference", zero=True) for family in _families(found.values())]
+    yield PAIRED
+    caption = f"Above 0, the first of the two runs does better. {PROMPT_BAND}"
+    yield from curve_blocks(panels, {pair.label: styles[pair.name] for pair in pairs}, caption, _LARGEST_K)
+    yield metrics_table("difference (95% interval)", found, _tabled(found), sign=True)
+
+
+def _families(found: Iterable[Estimates]) -> list[str]:
+    """best@k, and weighted best@k unless it is the same."""
+    gaps = (
+        x.metrics[f"weighted_best@{k}"] - x.metrics.get(f"best@{k}", 0) for x in found for k in x.ks("weighted_best")
+    )
+    return ["best", "weighted_best"] if any(abs(gap) > 1e-9 for gap in gaps) else ["best"]
+
+
+def _tabled(found: Mapping[str, Estimates]) -> list[str]:
+    """The curves have many k, and a table only the usual ones and each pool's size."""
+    ks = {*DEFAULT_KS, *(k for estimates in found.values() for k in estimates.ks("best")[-1:])}
+    names = {name: name.partition("@")[2] for name in metric_names(found.values())}
+    return [name for name, k in names.items() if not k.isdecimal() or int(k) in ks]
+
+
+def _search(searches: Mapping[str, Results], styles: plots.Styles) -> Iterator[Block]:
     if not searches:
         return
-    if len({search.problems for search in searches.values()}) > 1:
-        yield Notice("These searches were on different problems, so their curves do not compare directly.")
-    yield Picture(
-        plots.search_figure({name: x.metrics for name, x in searches.items()}, plots.line_styles(searches)),
+    pairs, notes = find_pairs(searches, searched)
+    yield from map(Notice, notes)
+    solved = {name: over_k(search, "solved") for name, search in searches.items()}
+    by_cost = {name: curve._replace(x=over_k(searches[name], "tokens").y) for name, curve in solved.items()}
+    panels = [
+        Panel("Success against budget", solved, "budget (candidates)", "solved", log_x=True),
+        Panel("Success against cost", by_cost, "sampled tokens for each problem", "solved"),
+    ]
+    caption = (
         "The share of problems on which the answer that the search returns is right, against its budget, and "
-        "against the tokens that it has sampled by then.",
+        f"against the mean of the tokens that it has sampled by then. {PROMPT_BAND}"
     )
-    if oracles := [name for name, search in searches.items() if search.stop == "oracle"]:
+    yield from curve_blocks(panels, styles, caption, "at the largest budget")
+    settings = {name: search.label["search"] for name, search in searches.items()}
+    if oracles := [name for name, own in settings.items() if own.get("stop") == "oracle"]:
         yield f"The oracle rule sees the rewards, so these show a ceiling: {', '.join(oracles)}."
-    rows = [["strategy, stop", *(f"{search.strategy}, {search.stop}" for search in searches.values())]]
-    for metric in _by_family(_union(search.metrics for search in searches.values())):
-        rows.append([metric, *(_figure(search, metric) for search in searches.values())])
-    yield Table(["mean (95% interval)", *searches], rows)
+    table = metrics_table("mean (95% interval)", searches, metric_names(searches.values()))
+    kinds = [f"{own.get('strategy')}, {own.get('stop')}" for own in settings.values()]
+    yield Table(table.heading, [["strategy, stop", *kinds], *table.rows])
+    rows = []
+    for pair in pairs:
+        own, baseline = searches[pair.name], searches[pair.baseline]
+        budgets = " and ".join(str(search.ks("solved")[-1]) for search in (own, baseline))
+        rows.append([pair.label, budgets, cell(solved_difference(own, baseline, pair.prompts), "solved", True)])
+    if rows:
+        yield Table(["paired difference", "budgets", "solved (95% interval)"], rows)
 
 
-def _trade_offs(runs: Mapping[str, Run], styles: plots.Styles) -> Iterator[Block]:
-    tables = _tables(runs)
+def _trade_offs(tables: Mapping[str, list[CandidateRow]], styles: plots.Styles) -> Iterator[Block]:
     correlations: dict[tuple[str, str], dict[str, float]] = collections.defaultdict(dict)
     for name, rows in tables.items():
         matrix = diagnose(rows).correlations
@@ -116,13 +190,13 @@ def _trade_offs(runs: Mapping[str, Run], styles: plots.Styles) -> Iterator[Block
         x, y = min(correlations, key=lambda pair: (-len(correlations[pair]), np.mean([*correlations[pair].values()])))
         yield Picture(
             plots.pareto_figure({name: tables[name] for name in correlations[x, y]}, x, y, styles),
-            f"The candidates of all prompts, in the two dimensions that conflict most: {x} and {y}. "
+            f"The candidates of all prompts, in the two objectives that conflict most: {x} and {y}. "
             "A dot's area grows with its share of the candidates; the line joins the Pareto front.",
         )
         if others := [name for name in tables if name not in correlations[x, y]]:
-            yield Notice(f"Not drawn, for lack of these two dimensions: {', '.join(others)}.")
+            yield Notice(f"Not drawn, for lack of these two objectives: {', '.join(others)}.")
     elif tables:
-        yield Notice("The rewards have one dimension, so there is no Pareto scatter.")
+        yield "There is only one objective, so there is no Pareto scatter."
 
 
 def _learning_curves(runs: Mapping[str, Run], styles: plots.Styles) -> Iterator[Block]:
@@ -130,29 +204,39 @@ def _learning_curves(runs: Mapping[str, Run], styles: plots.Styles) -> Iterator[
         if not run.trained:
             yield f"{name} is an evaluation alone, and has no learning curves."
         elif not run.history:
-            yield Notice(f"{name} has logged no step yet. To go on, repeat its command:", _train_command(run))
-    histories = {name: run.history for name, run in runs.items() if run.history}
-    logged = [
-        metric
-        for metric in _union([["reward", "loss", "success", "violation_free"], *itertools.chain(*histories.values())])
-        if metric != "step" and any(len(plots.series(history, metric)[0]) for history in histories.values())
+            command = f"vpo train ... --out={shlex.quote(str(run.folder))}"
+            yield Notice(f"{name} has logged no step yet. To go on, repeat its command:", command)
+        elif run.format == 1 and "variance/oracle" in run.history[0]:
+            yield Notice(
+                f"{name} is of format 1, which logged diversity and weighted best@k with an environment's signals "
+                "counted as objectives. Do not compare those curves with a newer run's."
+            )
+    histories = {name: run.history for name, run in runs.items()}
+    logged = union([["reward", "loss", "success", "violation_free"], *itertools.chain(*histories.values())])
+    for prefix, caption in _TRAINING_GROUPS.items():
+        metrics = [name for name in logged if name != "step" and name.partition("/")[0] * ("/" in name) == prefix]
+        band = "Lines and bands are as in the figure of training." if prefix else STEP_BAND
+        yield from curve_blocks(step_panels(histories, metrics), styles, f"{caption} {band}")
+
+
+def _progress(runs: Mapping[str, Run], styles: plots.Styles) -> Iterator[Block]:
+    progress = {name: run.progress for name, run in runs.items() if run.progress}
+    if not progress:
+        if any(run.history for run in runs.values()):
+            yield Notice(
+                "No run was evaluated during training. For those curves, train with:", "vpo train --eval_every=N"
+            )
+        return
+    points = [found for steps in progress.values() for found in steps.values()]
+    drawn = {*_families(points), "pass", "diversity", "success", "violation_free"}
+    panels = [
+        Panel(metric, {name: over_evaluations(steps, metric) for name, steps in progress.items()})
+        for metric in metric_names(points)
+        if metric.partition("@")[0] in drawn
     ]
-    held_out = _by_family([name for name in logged if name.startswith(("eval/best@", "eval/pass@", "eval/diversity"))])
-    groups = {
-        "Training.": [name for name in logged if "/" not in name],
-        "Why episodes ended.": [name for name in logged if name.startswith("stop/")],
-        "Each reward's variance within a group.": [name for name in logged if name.startswith("variance/")],
-        "Each reward dimension in training.": [name for name in logged if name.startswith("reward/")],
-        "Evaluations during training.": held_out,
-    }
-    for caption, metrics in groups.items():
-        if metrics:
-            figure = plots.history_figure(histories, metrics[:_MOST_PANELS], styles)
-            yield Picture(figure, f"{caption} {plots.SMOOTHING}")
-        if metrics[_MOST_PANELS:]:
-            yield Notice(f"In metrics.jsonl, but not drawn: {', '.join(metrics[_MOST_PANELS:])}.")
-    if histories and not held_out:
-        yield Notice("No run was evaluated during training. For those curves, train with:", "vpo train --eval_every=N")
+    yield from curve_blocks(panels, styles, f"The policy on its test prompts. {PROMPT_BAND}")
+    if bare := [name for name, steps in progress.items() if not all(found.intervals for found in steps.values())]:
+        yield f"A band is missing where no interval was stored: {', '.join(bare)}."
 
 
 def _samples(runs: Mapping[str, Run]) -> Iterator[Block]:
@@ -160,58 +244,30 @@ def _samples(runs: Mapping[str, Run]) -> Iterator[Block]:
         steps = sorted({sample["step"] for sample in run.samples})
         for step in sorted({*steps[:1], *steps[-1:]}):
             samples = [sample for sample in run.samples if sample["step"] == step]
-            passages, prompt = [], None
-            for sample in samples[:_MOST_SAMPLES]:
-                if sample.get("turns"):
-                    passages += transcript(sample["turns"])
-                    continue
-                if sample.get("prompt") != prompt:
-                    passages.append(("prompt", _text(prompt := sample.get("prompt"))))
-                passages.append(
-                    (f"completion, rewards {_rounded(sample.get('rewards'))}", _text(sample.get("completion")))
-                )
-            title = f"{name}, step {step}: {min(len(samples), _MOST_SAMPLES)} of {len(samples)} logged"
-            yield Excerpt(title, passages, unfolded=step == steps[-1])
-        if not steps and run.candidates:
-            prompt_id, pool = next(iter(by_prompt(run.candidates).items()))
-            shown = pool[:_MOST_SAMPLES]
-            passages = []
-            for row in shown:
-                passages += transcript(row.turns) if row.turns else [(f"rewards {_rounded(row.rewards)}", row.text)]
-            yield Excerpt(f"{name}, prompt {prompt_id}: {len(shown)} of {len(pool)} candidates", passages, True)
+            title = f"{name}, step {step}: {min(len(samples), _MAX_SAMPLES)} of {len(samples)} logged"
+            yield Excerpt(title, _logged_passages(samples[:_MAX_SAMPLES]), unfolded=step == steps[-1])
+        rows = next((results.candidates for results in run.evaluations.values() if results.candidates), [])
+        if rows and not steps:
+            prompt_id, pool = next(iter(by_prompt(rows).items()))
+            title = f"{name}, prompt {prompt_id}: {min(len(pool), _MAX_SAMPLES)} of {len(pool)} candidates"
+            yield Excerpt(title, [passage for row in pool[:_MAX_SAMPLES] for passage in passages(row)], unfolded=True)
         elif not steps:
             yield Notice(f"{name} has no sample completions. Its candidates will show here after an evaluation.")
 
 
-def _tables(runs: Mapping[str, Run]) -> dict[str, list[CandidateRow]]:
-    return {name: run.candidates for name, run in runs.items() if run.candidates}
+def _logged_passages(samples: Sequence[Record]) -> Passages:
+    shown, prompt = [], None
+    for sample in samples:
+        if sample.get("turns"):
+            shown += transcript(sample["turns"])
+            continue
+        if sample.get("prompt") != prompt:
+            shown.append(("prompt", _text(prompt := sample.get("prompt"))))
+        rewards = json.loads(json.dumps(sample.get("rewards")), parse_float=lambda number: round(float(number), 3))
+        label = "completion, not scored" if rewards is None else f"completion, rewards {_text(rewards)}"
+        shown.append((label, _text(sample.get("completion"))))
+    return shown
 
 
-def _train_command(run: Run) -> str:
-    return f"vpo train ... --out={shlex.quote(str(run.folder))}"
-
-
-def _union(groups: Iterable[Iterable[str]]) -> list[str]:
-    return list(dict.fromkeys(itertools.chain.from_iterable(groups)))
-
-
-def _by_family(metrics: Sequence[str]) -> list[str]:
-    """Puts best@8 of one run between best@3 and best@10 of another."""
-    families = [metric.partition("@")[0] for metric in metrics]
-    return sorted(metrics, key=lambda metric: (families.index(metric.partition("@")[0]), len(metric), metric))
-
-
-def _figure(run: Run | Search, metric: str) -> str:
-    if metric not in run.metrics:
-        return "–"
-    digits = 1 if metric.startswith("tokens@") else 3
-    bounds = " to ".join(f"{bound:.{digits}f}" for bound in run.intervals.get(metric, ()))
-    return f"{run.metrics[metric]:.{digits}f}" + (f" ({bounds})" if bounds else "")
-
-
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _rounded(rewards: Any) -> str:
-    return _text(json.loads(json.dumps(rewards), parse_float=lambda number: round(float(number), 3)))

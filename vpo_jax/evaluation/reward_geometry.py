@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-LEAST_SPREAD = 1e-6  # Below this standard deviation, group normalisation gives no gradient either.
+_MIN_SPREAD = 1e-6  # Below this standard deviation, group normalisation gives no gradient either.
 
 
 class Choice(NamedTuple):
@@ -19,7 +19,7 @@ def covariance(rewards: np.ndarray) -> np.ndarray:
     """`[D, D]`, with exact zeros for the dimensions that do not vary."""
     if len(rewards) < 2:
         return np.zeros((rewards.shape[1],) * 2)
-    centred = (rewards - rewards.mean(axis=0)) * (rewards.std(axis=0) > LEAST_SPREAD)
+    centred: np.ndarray = (rewards - rewards.mean(axis=0)) * (rewards.std(axis=0) > _MIN_SPREAD)
     return centred.T @ centred / len(rewards)
 
 
@@ -48,7 +48,7 @@ def value_of_choice(rewards: np.ndarray, weights: np.ndarray) -> Choice:
     scores = weights @ (rewards - rewards.mean(axis=0)).T
     regret = scores.max(axis=1, keepdims=True) - scores
     return Choice(
-        winner_changes=float((regret > LEAST_SPREAD).mean(axis=0).min()),
+        winner_changes=float((regret > _MIN_SPREAD).mean(axis=0).min()),
         gain=float(regret.mean(axis=0).min()),
         spread=float(scores.std(axis=1).mean()),
     )

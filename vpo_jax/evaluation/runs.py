@@ -3,28 +3,27 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from vpo_jax.data.fields import field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.evaluation.candidates import CandidateRow, read_candidates
-from vpo_jax.evaluation.metrics import summarize
+from vpo_jax.evaluation.metrics import Estimates
+from vpo_jax.files import RUN_FORMAT, read_json
+from vpo_jax.types import Json, Record
 
-_FORMAT = 1
-_LABEL = "model", "task", "task_options", "data", "temperature", "search"
+_RESULTS_FORMAT = 1
+_LABEL = "model", "task", "task_options", "data", "temperature", "search", "step"
 
 
 @dataclasses.dataclass(frozen=True)
-class Search:
-    """What `vpo search` found."""
+class Results(Estimates):
+    """An evaluation or a search, with its metrics as they were stored."""
 
-    strategy: str
-    stop: str
-    problems: str  # equal for searches on the same problems
-    metrics: dict[str, float]
-    intervals: dict[str, tuple[float, float]]
+    label: Json  # the rest of its results.json
+    source: Json | None  # settles which problem a prompt id stands for; None if that was not recorded
+    candidates: list[CandidateRow]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,18 +31,17 @@ class Run:
     """A training run, or an evaluation or a search on its own. A part that the folder lacks is empty."""
 
     folder: Path
-    trained: bool
-    settings: dict[str, Any]  # flat, with dotted names
-    history: list[dict[str, Any]]
-    samples: list[dict[str, Any]]
-    candidates: list[CandidateRow]
-    metrics: dict[str, float]
-    intervals: dict[str, tuple[float, float]]
-    searches: dict[str, Search]  # by the name of their folder within this one; "" if this is one
+    format: int | None  # of a training run; None for anything else
+    settings: Json  # flat, with dotted names
+    history: list[Json]
+    progress: dict[int, Estimates]  # the evaluations during training, by step
+    samples: list[Json]
+    evaluations: dict[str, Results]  # by their folder within this one; "" is the run's own
+    searches: dict[str, Results]  # likewise
 
     @property
-    def is_search(self) -> bool:
-        return "" in self.searches
+    def trained(self) -> bool:
+        return self.format is not None
 
 
 def read_runs(folders: Sequence[str | os.PathLike[str]]) -> dict[str, Run]:
@@ -60,126 +58,117 @@ def read_runs(folders: Sequence[str | os.PathLike[str]]) -> dict[str, Run]:
     return runs
 
 
-def read_metrics(run: str | os.PathLike[str]) -> list[dict[str, Any]]:
+def read_metrics(run: str | os.PathLike[str]) -> list[Json]:
     """A training run's metrics, a dict for each step so far."""
     folder = Path(run).expanduser()
-    if "config" not in _read_document(folder / "config.json"):
+    if "config" not in _read_document(folder / "config.json", RUN_FORMAT):
         raise UserError(f"{folder} holds no run. Name the --out folder of `vpo train`.")
     history = {line["step"]: line for line in _read_log(folder / "metrics.jsonl")}  # A repeated step's last line holds.
     return [history[step] for step in sorted(history)]
 
 
 def _read_run(folder: Path) -> Run:
-    config = _read_document(folder / "config.json")
-    trained = "config" in config  # A model's folder has a config.json too.
-    evaluation = folder / "eval" if trained else folder
-    results = _read_document(evaluation / "results.json")
-    table = evaluation / "candidates.jsonl"
-    if not (trained or "metrics" in results or table.is_file()):
+    document = _read_document(folder / "config.json", RUN_FORMAT)
+    trained = "config" in document  # A model's folder has a config.json too.
+    try:
+        config, versions = field(document, "config", dict, {}), field(document, "versions", dict, {})
+    except FieldError as error:
+        raise UserError(f"{folder / 'config.json'}: {error}") from None
+    places = {"": folder / "eval" if trained else folder}
+    steps = sorted(folder.glob("eval-step-*"), key=lambda place: (len(place.name), place.name))
+    for place in [*steps, *sorted(path.parent for path in folder.glob("search*/**/results.json"))]:
+        places[place.relative_to(folder).as_posix().removeprefix("search/")] = place
+    found = {name: results for name, place in places.items() if (results := _read_results(place, folder, config))}
+    if not trained and "" not in found:
         problem = "holds no run's config.json and no candidates.jsonl" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {problem}. Name the --out folder of `vpo train`, `vpo eval` or `vpo search`.")
 
-    try:
-        settings = field(config, "config", dict, {}) | {"versions": field(config, "versions", dict, {})}
-    except FieldError as error:
-        raise UserError(f"{folder / 'config.json'}: {error}") from None
-    if not trained:
-        settings |= {name: results[name] for name in _LABEL if name in results}
-    # A search's candidates depend on each other, so they give no best@k.
-    candidates = read_candidates(table) if table.is_file() and "search" not in results else []
-    if candidates:  # The figures are to agree with the curves, whichever file was written last.
-        summary = summarize(candidates)
-        metrics, intervals = summary.metrics, summary.intervals
-    else:
-        metrics, intervals = _stored_figures(evaluation / "results.json", results)
+    settings = config if trained else {name: found[""].label[name] for name in _LABEL if name in found[""].label}
+    history = read_metrics(folder) if trained else []
     return Run(
         folder=folder,
-        trained=trained,
-        settings=_flatten(settings),
-        history=read_metrics(folder) if trained else [],
+        format=document.get("format") or 1 if trained else None,
+        settings=_flatten(settings | {"versions": versions}),
+        history=history,
+        progress=_read_progress(folder / "evaluations.jsonl", history),
         samples=_read_log(folder / "samples.jsonl"),
-        candidates=candidates,
-        metrics=metrics,
-        intervals=intervals,
-        searches=_read_searches(folder),
+        evaluations={name: results for name, results in found.items() if "search" not in results.label},
+        searches={name: results for name, results in found.items() if "search" in results.label},
     )
 
 
-def _read_searches(folder: Path) -> dict[str, Search]:
-    searches = {}
-    for path in [folder / "results.json", *sorted(folder.glob("search*/**/results.json"))]:
-        results = _read_document(path)
-        if (own := results.get("search")) is None:
-            continue
-        metrics, intervals = _stored_figures(path, results)
-        budgets = [name.removeprefix("solved@") for name in metrics if name.startswith("solved@")]
-        if not (isinstance(own, dict) and budgets and all(k.isdecimal() and f"tokens@{k}" in metrics for k in budgets)):
+def _read_results(folder: Path, run: Path, config: Record) -> Results | None:
+    path, table = folder / "results.json", folder / "candidates.jsonl"
+    stored = _read_document(path, _RESULTS_FORMAT)
+    if "metrics" not in stored and not table.is_file():
+        return None
+    found = _estimates(stored, str(path))
+    if "search" in stored:
+        budgets = found.ks("solved")
+        if not (isinstance(stored["search"], dict) and budgets and budgets == found.ks("tokens")):
             raise UserError(f"{path} lacks a search's settings, `solved@K` or `tokens@K`. Run `vpo search` again.")
-        problems = json.dumps([results.get(name) for name in ("task", "task_options", "data", "problems")])
-        name = path.parent.name if path.parent != folder else ""
-        searches[name] = Search(str(own.get("strategy")), str(own.get("stop")), problems, metrics, intervals)
-    return searches
+    candidates = read_candidates(table) if table.is_file() else []
+    return Results(found.metrics, found.intervals, stored, _source(stored, run, config), candidates)
 
 
-def _stored_figures(path: Path, results: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
+def _source(stored: Record, run: Path, config: Record) -> Json | None:
+    """What an evaluation during training does not say of itself is in its run's config."""
+    given = {**config, "data": config.get("eval_data") or config.get("data"), **stored}
+    if given.get("task") is None or given["data"] == "python:records":
+        return None
+    # A tiny policy gets a task's small problems. Its folder has a marker, and a run keeps a copy.
+    model = run if config else Path(str(given.get("model")))
+    small = str(model) == "tiny" or any((place / "vpo_jax.json").exists() for place in (model, model / "model"))
+    return {name: given.get(name) for name in ("task", "task_options", "data")} | {"small": small}
+
+
+def _read_progress(path: Path, history: Sequence[Record]) -> dict[int, Estimates]:
+    """A run of format 1 has its evaluations only in its metrics, and without intervals."""
+    lines = {}
+    for line in history:
+        if metrics := {name.removeprefix("eval/"): x for name, x in line.items() if name.startswith("eval/")}:
+            lines[line["step"]] = _estimates({"metrics": metrics}, f"{path.parent}, step {line['step']}")
+    lines |= {line["step"]: _estimates(line, f"{path}, step {line['step']}") for line in _read_log(path)}
+    return {step: lines[step] for step in sorted(lines)}
+
+
+def _estimates(stored: Record, place: str) -> Estimates:
     try:
-        metrics = {name: float(value) for name, value in results.get("metrics", {}).items()}
-        intervals = {name: (float(low), float(high)) for name, (low, high) in results.get("intervals", {}).items()}
+        metrics = {name: float(value) for name, value in stored.get("metrics", {}).items() if value is not None}
+        intervals = {name: (float(low), float(high)) for name, (low, high) in stored.get("intervals", {}).items()}
     except (AttributeError, TypeError, ValueError):
-        raise UserError(f"{path}: 'metrics' must hold numbers, and 'intervals' pairs. Run `vpo eval` again.") from None
-    return metrics, intervals
+        raise UserError(f"{place}: 'metrics' must hold numbers, and 'intervals' pairs. Fix or remove it.") from None
+    return Estimates(metrics, intervals)
 
 
-def _read_document(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    document = _parse(_read_bytes(path), str(path))
-    version = document.get("format")
-    if isinstance(version, int) and version > _FORMAT:
-        raise UserError(f"{path} has format {version}, but this vpo_jax reads up to format {_FORMAT}. Upgrade vpo_jax.")
+def _read_document(path: Path, newest: int) -> Json:
+    document = read_json(path) if path.is_file() else {}
+    if isinstance(version := document.get("format"), int) and version > newest:
+        raise UserError(f"{path} has format {version}, but this vpo_jax reads up to format {newest}. Upgrade vpo_jax.")
     return document
 
 
-def _read_log(path: Path) -> list[dict[str, Any]]:
+def _read_log(path: Path) -> list[Json]:
     """JSON lines with a step each. The last line may be torn, as the trainer can be in the middle of writing it."""
-    if not path.is_file():
-        return []
-    lines = [(number, line) for number, line in enumerate(_read_bytes(path).splitlines(), 1) if line.strip()]
+    lines = path.read_bytes().rstrip().splitlines() if path.is_file() else []
     entries = []
-    for number, line in lines:
-        place = f"{path}, line {number}"
+    for number, line in enumerate(lines, 1):
         try:
-            entry = _parse(line, place)
-        except UserError:
-            if number == lines[-1][0]:
-                break
-            raise
-        try:
-            entries.append(entry | {"step": field(entry, "step", int)})
-        except FieldError as error:
-            raise UserError(f"{place}: {error}") from None
+            entry = json.loads(line)
+        except (ValueError, RecursionError):
+            entry = None
+        if isinstance(entry, dict):
+            try:
+                entries.append(entry | {"step": field(entry, "step", int)})
+            except FieldError as error:
+                raise UserError(f"{path}, line {number}: {error}") from None
+        elif line.strip() and number < len(lines):
+            raise UserError(f"{path}, line {number}: not a valid JSON object. Fix or remove it.")
     return entries
 
 
-def _read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise UserError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from None
-
-
-def _parse(text: bytes, place: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        raise UserError(f"{place}: not a valid JSON object. Mend or remove it.")
-    return value
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def _flatten(settings: Record, prefix: str = "") -> Json:
+    flat: Json = {}
     for name, value in settings.items():
         flat |= _flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
     return flat

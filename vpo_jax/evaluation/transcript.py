@@ -1,14 +1,15 @@
 """Answers and episodes as labelled passages, for pages and for printing."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+
+from vpo_jax.types import Record
 
 ALERT = "⚠"  # in the label of a turn that broke a rule
 
 Passages = list[tuple[str, str]]  # (label, text)
 
 
-def transcript(turns: Sequence[Mapping[str, Any]]) -> Passages:
+def transcript(turns: Sequence[Record]) -> Passages:
     """An episode, each turn with its rewards and the rules that it broke."""
     passages = []
     for number, turn in enumerate(turns, 1):

@@ -17,5 +17,5 @@ def mean_distance(rewards: Array) -> Array:
     # The gap above a dimension's j lowest values parts j·(N − j) pairs, so no N × N array is needed.
     gaps = xp.diff(xp.sort(rewards, axis=-2), axis=-2).sum(-1)
     below = xp.arange(1, count, dtype=xp.result_type(rewards, xp.float32))
-    total: Array = (gaps * below * (count - below)).sum(-1)
-    return total / max(count * (count - 1) / 2, 1)
+    mean: Array = (gaps * below * (count - below)).sum(-1) / max(count * (count - 1) / 2, 1)
+    return mean

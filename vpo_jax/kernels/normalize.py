@@ -3,6 +3,7 @@
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from vpo_jax.kernels.inputs import as_float, as_mask, check_option
@@ -63,10 +64,10 @@ def merge_ties(scores: ArrayLike, mask: ArrayLike | None = None, *, magnitude: A
     magnitude = jnp.abs(scores) if magnitude is None else as_float(magnitude)
     chex.assert_equal_shape([scores, magnitude])
     top = _largest(scores, mask)
-    rounding = 4 * jnp.finfo(scores.dtype).eps * _largest(magnitude, mask)
+    rounding = 4 * np.finfo(scores.dtype).eps * _largest(magnitude, mask)
     tied = jnp.all(top - scores < rounding, axis=-1, where=mask, keepdims=True)
     return jnp.where(mask, jnp.where(tied, top, scores), 0)
 
 
 def _largest(values: jax.Array, mask: jax.Array) -> jax.Array:
-    return jnp.max(values, axis=-1, where=mask, initial=jnp.finfo(values.dtype).min, keepdims=True)
+    return jnp.max(values, axis=-1, where=mask, initial=np.finfo(values.dtype).min, keepdims=True)

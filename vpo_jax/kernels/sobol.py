@@ -38,7 +38,7 @@ def sobol_uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     depth = (count - 1).bit_length()
     points = _points(count, dims, depth)
     noise = jax.random.bits(key, (*batch, 1, dims, depth + 1), jnp.uint32) >> (32 - _BITS)
-    scrambled = jnp.broadcast_to(noise[..., depth], shape)
+    scrambled: jax.Array = jnp.broadcast_to(noise[..., depth], shape)
     for digit in range(depth):
         column = (noise[..., digit] | (1 << (_BITS - 1))) >> digit
         scrambled ^= column * ((points >> (depth - 1 - digit)) & 1)

@@ -5,27 +5,22 @@ from pathlib import Path
 
 from vpo_jax.evaluation import plots
 from vpo_jax.evaluation.candidates import passages
-from vpo_jax.evaluation.page import Block, Excerpt, Picture, write_page
-from vpo_jax.studies.page import results_table
+from vpo_jax.evaluation.curves import STEP_BAND, step_panels
+from vpo_jax.evaluation.page import Block, Excerpt, write_page
+from vpo_jax.evaluation.sections import curve_blocks
+from vpo_jax.studies.page import results_blocks
 from vpo_jax.studies.run import Findings
 
 
 def write_curves_page(path: Path, found: Findings, *, curves: Sequence[str], problem: Sequence[Block] = ()) -> None:
     """Draws those of the logged metrics `curves` that vary. `problem` shows the first test problem."""
-    varied = [
-        metric
-        for metric in curves
-        if len({line.get(metric) for history in found.histories.values() for line in history}) > 1
-    ]
-    training: list[Block] = []
-    if varied:
-        figure = plots.history_figure(found.histories, varied, plots.line_styles(found.histories))
-        training.append(Picture(figure, f"The policy's own training episodes. {plots.SMOOTHING}"))
-    episodes = [Excerpt(arm, passages(evaluation.candidates[0])) for arm, evaluation in found.evaluations.items()]
+    styles, caption = plots.line_styles(found.histories), f"The policy's own training episodes. {STEP_BAND}"
+    tables = {arm: evaluation.candidates for arm, evaluation in found.evaluations.items()}
+    episodes = [Excerpt(arm, passages(rows[0])) for arm, rows in tables.items()]
     sections: list[tuple[str, Sequence[Block]]] = [
         ("", found.description),
-        ("Results", [results_table(found.results)]),
-        ("Training", training),
+        ("Results", results_blocks(found.results, tables)),
+        ("Training", list(curve_blocks(step_panels(found.histories, curves), styles, caption))),
         ("Each policy's first episode on the first test problem", [*problem, *episodes]),
     ]
     write_page(path, found.title, sections)

@@ -3,14 +3,17 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from vpo_jax.evaluation import plots
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
-from vpo_jax.evaluation.metrics import best_at_k_curve, summarize
+from vpo_jax.evaluation.curves import PROMPT_BAND, STEP_BAND, History, step_panels
+from vpo_jax.evaluation.metrics import Estimates, curve_ks, objective_matrix, paired_differences, summarize
 from vpo_jax.evaluation.page import Block, Picture, Table, write_page
+from vpo_jax.evaluation.sections import PAIRED, best_at_k_panels, cell, curve_blocks, union
+from vpo_jax.kernels.diversity import mean_distance
 from vpo_jax.tasks.builtin.vpo import maze
 from vpo_jax.types import Record
 
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure, FigureBase
 
 Tables = Mapping[str, Sequence[CandidateRow]]  # by method; the warm start is "base"
+Results = Mapping[str, Mapping[str, float]]  # by method, then by metric
 
 _TILES = {
     maze.START: ("start", "#d9f0d3"),
@@ -29,8 +33,10 @@ _TILES = {
     maze.DECOY: ("decoy", "#e3d3f0"),
     maze.WALL: ("wall", "#474d55"),
 }
-_FAILED: dict[str, Any] = {"color": "#8b939c", "linestyle": "dotted"}
+_FAILED = "#8b939c"
+_BASELINES = "grpo", "outcome", "base"  # A study's is the first of these that it has.
 _COLUMNS = 5
+_WEIGHTED = f"best@k with random weights on the four rewards, as a mean over the weights. {PROMPT_BAND}"
 
 
 def write_study_page(
@@ -39,42 +45,55 @@ def write_study_page(
     title: str,
     description: Sequence[str],
     tables: Tables,
-    results: Mapping[str, Mapping[str, float]],
-    histories: Mapping[str, plots.History],
+    results: Results,
+    histories: Mapping[str, History],
     mazes: Mapping[str, Record],
 ) -> None:
     """Writes one self-contained page. `description` is plain paragraphs, and `mazes` is by prompt id."""
+    styles = plots.line_styles([*tables, *histories])
+    summaries = {method: summarize(rows, ks=curve_ks(rows)) for method, rows in tables.items()}
     scores: list[Block] = [
-        results_table(results),
+        *results_blocks(results, tables),
         "best@k is the expected best score among k of a maze's routes. Diversity is the mean L1 distance between the "
         "reward vectors of two routes. Both are means over the test mazes.",
         Picture(
             study_figure(tables, mazes),
-            "Above: best@k. Below: every route that each method sampled for one maze, set slightly apart so that "
-            "repeats show as a band. The maze is the median one when the test mazes are sorted by diversity, "
-            "averaged over all methods.",
+            f"Above: best@k. {PROMPT_BAND} Below: every route that each method sampled for one maze, set slightly "
+            "apart so that repeats lie side by side. The maze is the median one when the test mazes are sorted by "
+            "diversity, averaged over all methods.",
         ),
+        *curve_blocks(best_at_k_panels(summaries, "weighted_best"), styles, _WEIGHTED, "at the largest k"),
     ]
-    logged = {method: history for method, history in histories.items() if len(plots.series(history, "diversity")[0])}
-    training = []
-    if logged:
-        figure = plots.history_figure(logged, ["diversity", "reward"], plots.line_styles([*tables, *logged]))
-        training.append(Picture(figure, f"Diversity and reward of the training rollouts. {plots.SMOOTHING}"))
+    caption = f"The training rollouts. {STEP_BAND}"
+    training = list(curve_blocks(step_panels(histories, ["diversity", "reward"]), styles, caption))
     write_page(path, title, [("", description), ("Results", scores), ("Diversity over training", training)])
 
 
-def results_table(results: Mapping[str, Mapping[str, float]]) -> Table:
-    metrics = list(dict.fromkeys(metric for figures in results.values() for metric in figures))
-    rows = [
-        [method, *(f"{figures[metric]:.3f}" if metric in figures else "–" for metric in metrics)]
-        for method, figures in results.items()
+def results_blocks(results: Results, tables: Tables) -> list[Block]:
+    """The results with their intervals, and each arm's difference from the baseline on the same test problems."""
+    intervals = {arm: summarize(rows).intervals for arm, rows in tables.items()}
+    blocks: list[Block] = [
+        results_table(results, intervals),
+        "In brackets are 95% bootstrap intervals over the test problems, where a number comes from the evaluation.",
     ]
-    return Table(["method", *metrics], rows)
+    baseline = next((arm for arm in _BASELINES if arm in tables), next(iter(tables)))
+    gains = {arm: paired_differences(rows, tables[baseline]) for arm, rows in tables.items() if arm != baseline}
+    if metrics := [name for name in results[baseline] if any(name in gain.metrics for gain in gains.values())]:
+        rows = [[arm, *(cell(gain, name, sign=True) for name in metrics)] for arm, gain in gains.items()]
+        blocks += [Table([f"minus {baseline}", *metrics], rows), PAIRED]
+    return blocks
+
+
+def results_table(results: Results, intervals: Mapping[str, dict[str, tuple[float, float]]] | None = None) -> Table:
+    metrics = union(results.values())
+    found = {arm: Estimates(dict(own), (intervals or {}).get(arm, {})) for arm, own in results.items()}
+    return Table(["method", *metrics], [[arm, *(cell(own, name) for name in metrics)] for arm, own in found.items()])
 
 
 def study_figure(tables: Tables, mazes: Mapping[str, Record]) -> "Figure":
     """The best@k curves, above each method's routes through one maze."""
     styles = plots.line_styles(tables)
+    summaries = {method: summarize(rows, ks=curve_ks(rows)) for method, rows in tables.items()}
     columns = min(len(tables), _COLUMNS)
     panel_height = 3.1 if columns < _COLUMNS else 2.65
     heights = [max(3.4, 0.24 * len(tables) + 0.7), math.ceil(len(tables) / columns) * panel_height + 0.5]
@@ -82,10 +101,10 @@ def study_figure(tables: Tables, mazes: Mapping[str, Record]) -> "Figure":
     prompt_id = _median_prompt(list(pools.values()))
     with plots.new_figure(sum(heights)) as figure:
         above, below = figure.subfigures(2, 1, squeeze=False, height_ratios=heights).flat
-        plots.draw_best_at_k(above, {method: best_at_k_curve(rows) for method, rows in tables.items()}, styles)
+        plots.draw_panels(above, best_at_k_panels(summaries), styles, "at the largest k")
         for axes, method in zip(plots.panel_grid(below, len(tables), columns), tables, strict=True):
             _draw_maze(axes, mazes[prompt_id]["grid"])
-            _draw_routes(axes, mazes[prompt_id], method, pools[method][prompt_id], styles[method]["color"])
+            _draw_routes(axes, mazes[prompt_id], method, pools[method][prompt_id], styles[method].colour)
         _add_tile_legend(below, mazes[prompt_id]["grid"])
     return figure
 
@@ -95,8 +114,7 @@ def _median_prompt(methods: Sequence[Mapping[str, Sequence[CandidateRow]]]) -> s
     shared = [prompt_id for prompt_id in methods[0] if all(prompt_id in pools for pools in methods)]
 
     def diversity(prompt_id: str) -> float:
-        summaries = (summarize(pools[prompt_id], ks=[1], resamples=0) for pools in methods)
-        return math.fsum(summary.metrics.get("diversity", 0) for summary in summaries)
+        return math.fsum(mean_distance(objective_matrix(pools[prompt_id])[1]) for pools in methods)
 
     return sorted(shared, key=diversity)[len(shared) // 2]
 
@@ -124,7 +142,7 @@ def _draw_routes(axes: "Axes", record: Record, method: str, pool: Sequence[Candi
             arrived.append(tuple(route))
             axes.plot(columns + shift, rows - shift, color=colour, linewidth=0.9, alpha=0.75)
         else:
-            axes.plot(columns + shift, rows - shift, linewidth=0.9, marker="x", markersize=3, markevery=[-1], **_FAILED)
+            axes.plot(columns + shift, rows - shift, ":x", color=_FAILED, linewidth=0.9, markersize=3, markevery=[-1])
     axes.set_title(f"{method}\n{len(arrived)} of {len(pool)} arrive, {len(set(arrived))} distinct", fontsize=9.5)
 
 
@@ -137,5 +155,5 @@ def _add_tile_legend(figure: "FigureBase", grid: Sequence[str]) -> None:
         for tile, (name, colour) in _TILES.items()
         if tile in "".join(grid)
     ]
-    failed = Line2D([], [], label="route that misses the exit", **_FAILED)
+    failed = Line2D([], [], label="route that misses the exit", color=_FAILED, linestyle="dotted")
     figure.legend(handles=[*tiles, failed], loc="outside lower center", ncols=len(tiles) + 1, columnspacing=1.4)

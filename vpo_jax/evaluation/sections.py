@@ -1,0 +1,65 @@
+"""The figures and tables that reports and the pages of studies share."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from vpo_jax.evaluation import plots
+from vpo_jax.evaluation.curves import Panel, drop_constant, over_k
+from vpo_jax.evaluation.metrics import Estimates
+from vpo_jax.evaluation.page import Block, Notice, Picture, Table
+
+PAIRED = (
+    "Each difference is taken prompt by prompt and then averaged, so that how hard a prompt is cancels out. "
+    "An interval that leaves out 0 shows a difference between these two policies, not yet between their methods: "
+    "that takes several training seeds."
+)
+
+_MAX_PANELS = 18
+
+
+def curve_blocks(panels: Sequence[Panel], styles: plots.Styles, caption: str, ranking: str = "") -> Iterator[Block]:
+    """A figure of the panels that vary, and a line about the rest. `ranking` is as in `plots.draw_panels`."""
+    panels, constant = drop_constant(panels)
+    if panels:
+        yield Picture(plots.panels_figure(panels[:_MAX_PANELS], styles, ranking), caption)
+    if constant:
+        yield f"Constant, and so not drawn: {'; '.join(constant)}."
+    if rest := panels[_MAX_PANELS:]:
+        yield Notice(f"Logged, but not drawn for lack of room: {', '.join(panel.title for panel in rest)}.")
+
+
+def k_panel(found: Mapping[str, Estimates], family: str, start: int = 1) -> Panel:
+    words = family.replace("_", " ")
+    title = f"{words.capitalize()} of k" if start == 1 else f"Close-up, from k = {start}"
+    curves = {name: over_k(estimates, family, start) for name, estimates in found.items()}
+    return Panel(title, curves, "k (candidates)", f"{words}@k", log_x=True)
+
+
+def best_at_k_panels(found: Mapping[str, Estimates], family: str = "best") -> list[Panel]:
+    """The curve over log k, and beside it the large k alone, where small differences would not show."""
+    start = max((k for estimates in found.values() for k in estimates.ks(family)), default=0) // 3
+    return [k_panel(found, family, first) for first in ([1, start] if start > 2 else [1])]
+
+
+def metrics_table(corner: str, found: Mapping[str, Estimates], metrics: Iterable[str], *, sign: bool = False) -> Table:
+    """A row for each metric, and a column for each run."""
+    return Table([corner, *found], [[name, *(cell(x, name, sign) for x in found.values())] for name in metrics])
+
+
+def cell(estimates: Estimates, metric: str, sign: bool = False) -> str:
+    if metric not in estimates.metrics:
+        return "–"
+    form = f"{'+' * sign}z.{1 if metric.startswith('tokens@') else 3}f"
+    bounds = " to ".join(format(bound, form) for bound in estimates.intervals.get(metric, ()))
+    return format(estimates.metrics[metric], form) + (f" ({bounds})" if bounds else "")
+
+
+def union(groups: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(itertools.chain.from_iterable(groups)))
+
+
+def metric_names(found: Iterable[Estimates]) -> list[str]:
+    """Every metric, by family: best@8 of one run comes between best@3 and best@10 of another."""
+    metrics = union(estimates.metrics for estimates in found)
+    families = [metric.partition("@")[0] for metric in metrics]
+    return sorted(metrics, key=lambda metric: (families.index(metric.partition("@")[0]), len(metric), metric))
