@@ -1,4 +1,4 @@
-"""Errors that a user can mend. The command line prints them without a traceback."""
+"""Errors that a user can fix. The command line prints them without a traceback."""
 
 import difflib
 import importlib
@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 class UserError(ValueError):
-    """A fault in the user's input. The message names the cause and the mend."""
+    """A fault in the user's input. The message names the cause and the fix."""
 
 
 class FieldError(UserError):

@@ -167,7 +167,7 @@ def _decode(name: str, text: str, start: int, first_line: int) -> tuple[Any, int
     except (ValueError, RecursionError):
         position, problem = start, "nested too deeply, or a number has thousands of digits"
     number = first_line + text.count("\n", 0, position)
-    raise UserError(f"{name}, line {number}: not valid JSON ({problem}). Mend or remove the record.")
+    raise UserError(f"{name}, line {number}: not valid JSON ({problem}). Fix or remove the record.")
 
 
 def _table(name: str, lines: Iterator[tuple[int, str]], max_size: int) -> Rows:

@@ -1,6 +1,6 @@
 """The evaluator that OpenEvolve is given, copied into its folder.
 
-It runs no program. The search has judged each one already, in the task's sandbox, and left what may be known of it.
+It runs no program. The search has scored each one already, in the task's sandbox, and left what may be known of it.
 """
 
 import hashlib

@@ -89,8 +89,8 @@ async def _read_body(request: fastapi.Request, limit: int) -> bytes:
         async for chunk in request.stream():
             body += chunk
             if len(body) > limit:
-                mend = "Shorten it, or raise the server's --max_request_bytes."
-                raise RefusalError(413, "request_too_large", f"The request is over {limit} bytes. {mend}")
+                fix = "Shorten it, or raise the server's --max_request_bytes."
+                raise RefusalError(413, "request_too_large", f"The request is over {limit} bytes. {fix}")
     except ClientDisconnect:
         raise RefusalError(400, "invalid_request", "The connection closed before the request was whole.") from None
     return bytes(body)

@@ -25,7 +25,7 @@ def in_split(problem: str, split: Split, one_in: int = 5) -> bool:
 
 
 class NoVerdictError(Exception):
-    """The verifier could not judge a reply. The rollout leaves its group; it is not a wrong answer."""
+    """The verifier could not score a reply. The rollout leaves its group; it is not a wrong answer."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def step(self, state: Any, reply: str) -> Feedback:
-        """Judges a reply."""
+        """Scores a reply."""
 
     def demonstrate(self, state: Any, rng: random.Random) -> str | None:
         """A scripted reply, or None if the task has none for this state."""
@@ -161,7 +161,7 @@ class SingleTurnTask(Task):
         candidates = []
         # One at a time, so that a review can reuse the reward's work.
         for text in self.split(reply, prompting.candidates):
-            candidate = self._judge(record, text)
+            candidate = self._score(record, text)
             if public is not None:
                 candidate = dataclasses.replace(candidate, review=self._review(public, candidate.answer))
             candidates.append(candidate)
@@ -203,7 +203,7 @@ class SingleTurnTask(Task):
             return Review(False, 0.0, "unread" if self.small else "No answer in the requested format was found.")
         return self.review(public, answer)
 
-    def _judge(self, record: Record, text: str | None) -> Candidate:
+    def _score(self, record: Record, text: str | None) -> Candidate:
         floors = self.floors(record)
         answer = None if text is None else self.parse(record, text)
         if text is None or answer is None:

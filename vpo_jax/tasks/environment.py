@@ -65,7 +65,7 @@ class Environment(Task):
 
     signals: ClassVar[tuple[str, ...]] = DIMENSIONS[ORACLE:]
     rules: ClassVar[Sequence[Rule]] = ()
-    turns: int | None = None  # the most in an episode; by default `default_turns`
+    turns: int | None = None  # the maximum for an episode; by default `default_turns`
     script_noise: float | None = None  # how often the script errs; by default 0, or `small_script_noise` when small
 
     default_turns: ClassVar[int] = 12
@@ -82,7 +82,7 @@ class Environment(Task):
 
     def __post_init__(self) -> None:
         check_counts(self, "turns")
-        check_number(self, "script_noise", most=1)
+        check_number(self, "script_noise", maximum=1)
 
     @abc.abstractmethod
     def reset(self, record: Record) -> tuple[Any, str]:
@@ -164,7 +164,7 @@ class Environment(Task):
             observation=None if move.done else move.observation,
             state=_State(move.world, credited | earned, max(best, progress)),
             marks=broken,
-            metrics=self._checked_figures(move.world),
+            metrics=self._checked_metrics(move.world),
         )
 
     def demonstrate(self, state: Any, rng: random.Random) -> str | None:
@@ -197,11 +197,11 @@ class Environment(Task):
             self._reject(hook, move, "a Move with done=True wherever it has success=True")
         return move
 
-    def _checked_figures(self, world: Any) -> dict[str, float]:
-        figures = self.figures(world)
-        if not isinstance(figures, Mapping):
-            self._reject("figures", figures, "a dict from names to numbers")
-        return {name: self._number("figures", value) for name, value in figures.items()}
+    def _checked_metrics(self, world: Any) -> dict[str, float]:
+        metrics = self.figures(world)
+        if not isinstance(metrics, Mapping):
+            self._reject("figures", metrics, "a dict from names to numbers")
+        return {name: self._number("figures", value) for name, value in metrics.items()}
 
     def _number(self, hook: str, value: Any) -> float:
         if not hasattr(value, "__float__") or not math.isfinite(value):

@@ -16,10 +16,10 @@ def check_counts(task: object, *options: str, among: Sequence[int] = range(1, 10
             )
 
 
-def check_number(task: object, option: str, least: float = 0, most: float = math.inf) -> None:
-    """A finite number; with `most=1`, a rate."""
-    if (value := getattr(task, option)) is not None and not (least <= value <= most and math.isfinite(value)):
-        _refuse(option, value, f"a number from {least} to {most}" if most < math.inf else f"{least} or more")
+def check_number(task: object, option: str, minimum: float = 0, maximum: float = math.inf) -> None:
+    """A finite number; with `maximum=1`, a rate."""
+    if (value := getattr(task, option)) is not None and not (minimum <= value <= maximum and math.isfinite(value)):
+        _refuse(option, value, f"a number from {minimum} to {maximum}" if maximum < math.inf else f"{minimum} or more")
 
 
 def _refuse(option: str, value: object, wanted: str) -> None:

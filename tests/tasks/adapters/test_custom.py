@@ -137,7 +137,7 @@ def test_an_async_function_works_inside_a_running_loop():
     ],
     ids=range(15),
 )
-def test_mistakes_name_the_mend(make, message):
+def test_mistakes_name_the_fix(make, message):
     with pytest.raises(UserError, match=message):
         judge(make(), "x")
 

@@ -107,6 +107,6 @@ def test_trl_functions_take_a_review_and_a_notion_of_solved():
     ],
     ids=range(11),
 )
-def test_mistakes_name_the_mend(parts, message):
+def test_mistakes_name_the_fix(parts, message):
     with pytest.raises(UserError, match=message):
         judge(**parts)

@@ -122,6 +122,6 @@ def test_a_penalty_needs_a_floor():
         (lambda completions: 1, "a list of one"),
     ],
 )
-def test_mistakes_name_the_mend(source, message):
+def test_mistakes_name_the_fix(source, message):
     with pytest.raises(UserError, match=message):
         judge(source, "4")

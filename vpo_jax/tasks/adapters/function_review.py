@@ -41,5 +41,5 @@ def read_review(result: Any) -> Review:
     return Review(bool(passed), float(score), feedback)
 
 
-def _refusal(result: Any, mend: str) -> UserError:
-    return UserError(f"The task's review function returned {reprlib.repr(result)}. {mend}")
+def _refusal(result: Any, fix: str) -> UserError:
+    return UserError(f"The task's review function returned {reprlib.repr(result)}. {fix}")

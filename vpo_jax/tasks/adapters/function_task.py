@@ -157,7 +157,7 @@ class FunctionTask(SingleTurnTask):
         if not results:
             raise UserError(
                 f"{self.name}(record, answer) was called on trial answers to find its dimensions, but {problem}. "
-                "Mend the function or the record, or state the names: `@vpo_jax.task(dimensions=[...])`."
+                "Fix the function or the record, or state the names: `@vpo_jax.task(dimensions=[...])`."
             )
         if mappings := [result for result in results if isinstance(result, Mapping)]:
             names = _check_names(list(max(mappings, key=lambda result: len(result))))
@@ -240,7 +240,7 @@ def _call_user(function: Callable[..., Any], record: Any, *arguments: Any) -> An
         problem = describe(error, _filename(function))
         if isinstance(error, KeyError) and error.args and isinstance(record, Mapping) and error.args[0] not in record:
             raise FieldError(error.args[0], f"is missing: {problem}. Add it to the record.") from error
-        raise UserError(f"The task's own code raised {problem}. Mend it, or the record.") from error
+        raise UserError(f"The task's own code raised {problem}. Fix it, or the record.") from error
 
 
 def _filename(function: Any) -> str | None:

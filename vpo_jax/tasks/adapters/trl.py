@@ -62,8 +62,8 @@ class TrlTask(FunctionTask):
             if value is None:
                 # TRL's None means both "I failed" and "this record is not mine". The second holds for any answer,
                 # so the dimension can be constant over the group, where it moves no advantage.
-                judged = any(other is not None for other in values)
-                if not judged or any(self._call(function, record, probe) is not None for probe in PROBES):
+                scored = any(other is not None for other in values)
+                if not scored or any(self._call(function, record, probe) is not None for probe in PROBES):
                     raise NoVerdictError(f"{name} returned None")
                 _warn_once(f"{name} returns None for every answer to some records. They get its floor, {floor:g}.")
             rewards.append(floor if value is None else value)

@@ -11,7 +11,7 @@ from vpo_jax.verify.sandbox.jail import Jail, find_bubblewrap
 from vpo_jax.verify.sandbox.runner import Limits, Sandbox
 
 _SPARE_OUTPUT = 16 << 20  # bytes beyond the longest expected output
-_MOST_SHOWN = 300  # characters of one input, output or error in feedback
+_MAX_SHOWN = 300  # characters of one input, output or error in feedback
 _OPENING = re.compile(r"```[ \t]*([\w+#-]*)$")
 _PYTHON = ("python", "python3", "py")
 
@@ -25,8 +25,8 @@ class ProgramTask(SingleTurnTask):
     bubblewrap: bool = True  # False runs answers without it, even where it works
 
     def __post_init__(self) -> None:
-        check_number(self, "seconds", least=0.01)
-        check_number(self, "memory_mb", least=64)
+        check_number(self, "seconds", minimum=0.01)
+        check_number(self, "memory_mb", minimum=64)
         # Settled here and sent along to the workers, so that they cannot do other than `notices` says.
         self._jail: Jail
         jail = find_bubblewrap() if self.bubblewrap else Jail(problem="the setting bubblewrap is off")
@@ -54,8 +54,8 @@ class ProgramTask(SingleTurnTask):
 def shorten(text: str) -> str:
     """Text for feedback, which says how much of it was left out."""
     text = text.rstrip()
-    left_out = len(text) - _MOST_SHOWN
-    return f"{text[:_MOST_SHOWN]} [and {left_out:,} more characters]" if left_out > 0 else text
+    left_out = len(text) - _MAX_SHOWN
+    return f"{text[:_MAX_SHOWN]} [and {left_out:,} more characters]" if left_out > 0 else text
 
 
 def _fenced_blocks(text: str) -> Iterator[tuple[str, str]]:

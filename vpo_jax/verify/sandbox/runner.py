@@ -101,15 +101,15 @@ class Sandbox:
             self._begin("call", (list(answer), name), arguments, stdout.fileno(), result.fileno())
             return Run(self._end(), self._read(result))
 
-    def check(self, answer: Sequence[str], *, judge: "Sandbox", setup: str, names: Sequence[str], test: str) -> bool:
-        """Whether `setup` and `test` run to their end in `judge`, where `names` are proxies for the answer's own."""
+    def check(self, answer: Sequence[str], *, tester: "Sandbox", setup: str, names: Sequence[str], test: str) -> bool:
+        """Whether `setup` and `test` run to their end in `tester`, where `names` are proxies for the answer's own."""
         self._wait_ready()
-        judge._wait_ready()  # Neither side's start counts against the other's time.
+        tester._wait_ready()  # Neither side's start counts against the other's time.
         ours, theirs = socket.socketpair()
-        with ours, theirs, _file() as stdout, _file() as judge_stdout:
+        with ours, theirs, _file() as stdout, _file() as tester_stdout:
             self._begin("serve", (list(answer),), b"", stdout.fileno(), ours.fileno())
-            judge._begin("check", (setup, list(names), test), b"", judge_stdout.fileno(), theirs.fileno())
-        return [judge._end(), self._end()] == ["ok", "ok"]
+            tester._begin("check", (setup, list(names), test), b"", tester_stdout.fileno(), theirs.fileno())
+        return [tester._end(), self._end()] == ["ok", "ok"]
 
     def _wait_ready(self) -> None:
         if self._state == "starting":

@@ -109,6 +109,6 @@ def test_a_bad_line_is_named(tmp_path, line, problem):
 def test_a_wrong_solution_and_an_endless_search_are_refused(monkeypatch):
     with pytest.raises(FieldError, match="does not solve"):
         Sudoku(size=4).prepare({"puzzle": PUZZLE, "solution": "1" * 16})
-    monkeypatch.setattr(sudoku_solver, "_MOST_NODES", 3)
+    monkeypatch.setattr(sudoku_solver, "_MAX_NODES", 3)
     with pytest.raises(FieldError, match="search limit"):
         Sudoku(size=4).prepare({"puzzle": PUZZLE})

@@ -108,7 +108,7 @@ def test_step_labels_come_as_a_list_by_name_or_in_columns(tmp_path, caplog):
         ({"protocol": [EXAMPLE, EXAMPLE]}, {}, "same name"),
     ],
 )
-def test_mistakes_name_the_mend(options, changes, message):
+def test_mistakes_name_the_fix(options, changes, message):
     with pytest.raises(UserError, match=message):
         read_records(make_task("rob", options), [ROW | changes])
 

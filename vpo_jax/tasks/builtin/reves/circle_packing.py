@@ -18,7 +18,7 @@ from vpo_jax.verify.sandbox.runner import GRACE_SECONDS, START_SECONDS
 TOLERANCE = 1e-9  # by which a circle may overlap another, or cross a side
 
 _BEST = {26: 2.635983}  # the best reported sum of radii
-_MOST_CIRCLES = 1000
+_MAX_CIRCLES = 1000
 _PROMPT = """\
 Place {circles} circles in the unit square so that the sum of their radii is as large as you can make it. The radii \
 may differ. Circles may touch each other and the sides, but none may overlap another or leave the square. The best \
@@ -69,8 +69,8 @@ class CirclePacking(ProgramTask):
 
     def prepare(self, record: Record) -> Record:
         circles = field(record, "circles", int)
-        if not 1 <= circles <= _MOST_CIRCLES:
-            raise FieldError("circles", f"is {circles}. Give a number from 1 to {_MOST_CIRCLES:,}.")
+        if not 1 <= circles <= _MAX_CIRCLES:
+            raise FieldError("circles", f"is {circles}. Give a number from 1 to {_MAX_CIRCLES:,}.")
         best = field(record, "best", float, _BEST.get(circles))
         if best is None or best < TOLERANCE:
             problem = "is missing" if best is None else f"is {best:g}"

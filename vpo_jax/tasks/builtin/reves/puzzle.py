@@ -25,7 +25,7 @@ BLANK = "."
 ROWS = "abcdefghi"  # as the tiny policy calls them
 
 _SEPARATORS = re.compile(r"""[\s,;|/()\[\]`"']+""")
-_MOST_MISSES = 3000  # draws in a row that bring no new puzzle
+_MAX_MISSES = 3000  # draws in a row that bring no new puzzle
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class Puzzle(SingleTurnTask):
 
     @abc.abstractmethod
     def blank_limits(self) -> tuple[int, int, int]:
-        """The default fewest and most blanks at this size, and the most that can be asked for."""
+        """The defaults of `min_blanks` and `max_blanks` at this size, and the limit on both."""
 
     @abc.abstractmethod
     def clash(self, cell: int, digit: str, peer: int, other: str) -> bool:
@@ -180,9 +180,9 @@ class Puzzle(SingleTurnTask):
 
     @property
     def _blanks(self) -> range:
-        fewest, most, _ = self.blank_limits()
-        fewest = self.min_blanks or min(fewest, self.max_blanks or fewest)
-        return range(fewest, (self.max_blanks or max(most, fewest)) + 1)
+        minimum, maximum, _ = self.blank_limits()
+        minimum = self.min_blanks or min(minimum, self.max_blanks or minimum)
+        return range(minimum, (self.max_blanks or max(maximum, minimum)) + 1)
 
     def _broken(self, puzzle: str, answer: str) -> list[tuple[int, ...]]:
         """The cells of each broken constraint, the changed givens first."""
@@ -218,7 +218,7 @@ def _generate(task: Puzzle, split: Split, count: int) -> tuple[Record, ...]:
     rng = random.Random(f"{task.name} {task.size} {split}")
     found: dict[str, Record] = {}
     misses = 0
-    while len(found) < count and misses < _MOST_MISSES:
+    while len(found) < count and misses < _MAX_MISSES:
         puzzle, misses = task.draw(rng.choice(task._blanks), rng), misses + 1
         if puzzle not in found and in_split(puzzle, split):
             found[puzzle], misses = {"puzzle": puzzle}, 0

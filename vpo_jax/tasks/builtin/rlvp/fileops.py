@@ -118,8 +118,8 @@ class FileOps(ToolAgent):
         tree, _ = self.reset(record)
         needed = 2 + sum(1 + (goal.kind == "config") + len(goal.temporary(tree.files)) for goal in tree.goals)
         if needed > self.max_turns:
-            mend = f"Pass --task_options=turns={needed} or more."
-            raise FieldError("goals", f"takes {needed} turns within the rules, of {self.max_turns}. {mend}")
+            fix = f"Pass --task_options=turns={needed} or more."
+            raise FieldError("goals", f"takes {needed} turns within the rules, of {self.max_turns}. {fix}")
         if self.small:
             self._check_small(tree)
         return record

@@ -17,7 +17,7 @@ from vpo_jax.verify.sandbox.runner import GRACE_SECONDS, START_SECONDS
 _HUB_ID = "livecodebench/code_generation_lite"
 _HUB_FILES = ("test.jsonl", "test2.jsonl", "test3.jsonl", "test4.jsonl", "test5.jsonl")  # its release 5
 _FIRST_TEST_DATE = "2024-08-01"
-_MOST_FAILURES = 3  # public tests that feedback shows
+_MAX_FAILURES = 3  # public tests that feedback shows
 
 # Contest answers, and LeetCode's starter code, take these names for granted.
 _MODULES = "string re datetime collections heapq bisect copy math random statistics itertools functools operator typing"
@@ -77,9 +77,9 @@ class Code(ProgramTask):
         results = zip(tests, self._faults(public, answer), strict=True)
         failed = [(test, fault) for test, fault in results if fault is not None]
         parts = [f"It passes {len(tests) - len(failed)} of {len(tests)} public tests."]
-        parts += [f"{_show(test)}\nYour code {fault}" for test, fault in failed[:_MOST_FAILURES]]
-        if len(failed) > _MOST_FAILURES:
-            parts.append(f"Only the first {_MOST_FAILURES} failures are shown.")
+        parts += [f"{_show(test)}\nYour code {fault}" for test, fault in failed[:_MAX_FAILURES]]
+        if len(failed) > _MAX_FAILURES:
+            parts.append(f"Only the first {_MAX_FAILURES} failures are shown.")
         return Review(not failed, 1 - len(failed) / len(tests), "\n\n".join(parts))
 
     def example(self, record: Record, rng: random.Random) -> str | None:
@@ -108,12 +108,12 @@ class Code(ProgramTask):
         continues_stub = first_line[:1].isspace()
         sources = [record["stub"] + answer] if continues_stub else [record["stub"], answer]
         preload = "import pickle, typing"
-        with self.sandbox(preload=preload) as sandbox, self.sandbox(preload=preload) as judge:
+        with self.sandbox(preload=preload) as sandbox, self.sandbox(preload=preload) as tester:
             for test in record["tests"]:
                 passed = sandbox.check(
-                    sources, judge=judge, setup=record["setup"], names=record["functions"], test=test
+                    sources, tester=tester, setup=record["setup"], names=record["functions"], test=test
                 )
-                yield None if passed else shorten(sandbox.fault or judge.fault)
+                yield None if passed else shorten(sandbox.fault or tester.fault)
 
 
 def _quote(verb: str, output: bytes) -> str:

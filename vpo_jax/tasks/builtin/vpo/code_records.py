@@ -142,14 +142,18 @@ def _mbpp(record: Record) -> dict[str, Any]:
     setup = "\n".join([*field(record, "test_imports", list[str], []), field(record, "test_setup_code", str, "")])
     trees = [_parse(test, f"test_list.{i}") for i, test in enumerate(tests)] + [_parse(setup, "test_setup_code")]
     nodes = [node for tree in trees for node in ast.walk(tree)]
-    free = {node.id for node in nodes if isinstance(node, ast.Name)} - {name for node in nodes for name in _binds(node)}
+    unbound = {node.id for node in nodes if isinstance(node, ast.Name)} - {
+        name for node in nodes for name in _binds(node)
+    }
     called = [node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)]
-    called = [name for name in dict.fromkeys(called) if name in free]
+    called = [name for name in dict.fromkeys(called) if name in unbound]
     # An answer must not replace the `set` or `sorted` that a test uses, unless the function asked for has that name.
     functions = [name for name in called if not hasattr(builtins, name)] or called[:1]
     if not functions:
         raise FieldError("test_list", "calls no function of the answer. Write tests such as `assert add(1, 2) == 3`.")
-    modules = sorted((free - set(functions)) & sys.stdlib_module_names)  # Some tests lean on the gold code's imports.
+    modules = sorted(
+        (unbound - set(functions)) & sys.stdlib_module_names
+    )  # Some tests lean on the gold code's imports.
     return {
         "prompt": f"{text.strip()}\n\nYour Python code must pass tests like this one:\n{tests[0]}\n\n{_FENCE}",
         "kind": "assert",
@@ -228,7 +232,7 @@ def _parse(source: str, name: str) -> ast.Module:
         with warnings.catch_warnings(action="ignore"):  # Old tests spell regular expressions with bad escapes.
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise FieldError(name, f"is not valid Python ({error}). Mend it, or remove the record.") from None
+        raise FieldError(name, f"is not valid Python ({error}). Fix it, or remove the record.") from None
 
 
 _READERS: tuple[tuple[tuple[str, ...], Callable[[Record], dict[str, Any]]], ...] = (

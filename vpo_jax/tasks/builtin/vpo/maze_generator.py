@@ -143,11 +143,11 @@ def _spanning_walls(size: int, rng: random.Random) -> list[Cell]:
 
 
 def _scatter(tiles: dict[Cell, str], tile: str, count: int, area: Sequence[Cell], rng: random.Random) -> bool:
-    """Puts `tile` on `count` free cells of `area`, if it has that many."""
-    free = [cell for cell in area if cell not in tiles]
-    if len(free) >= count:
-        tiles.update(dict.fromkeys(rng.sample(free, count), tile))
-    return len(free) >= count
+    """Puts `tile` on `count` empty cells of `area`, if it has that many."""
+    empty = [cell for cell in area if cell not in tiles]
+    if len(empty) >= count:
+        tiles.update(dict.fromkeys(rng.sample(empty, count), tile))
+    return len(empty) >= count
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Open-ended prompts, judged by learned reward models: one dimension for each output."""
+"""Open-ended prompts, scored by learned reward models: one dimension for each output."""
 
 import dataclasses
 import functools

@@ -19,7 +19,7 @@ from vpo_jax.types import Record, Split
 
 _SEPARATORS = re.compile(r"[\s,;()\[\]]+")
 _TEST_SHARE = 0.25
-_MOST_DEALS = 2000
+_MAX_DEALS = 2000
 
 
 class Action(NamedTuple):
@@ -66,7 +66,7 @@ class Game(Environment):
         super().__post_init__()
         check_counts(self, "size", among=self.sizes)
         check_counts(self, "train_size", "test_size")
-        check_number(self, "oracle_flip", most=1)
+        check_number(self, "oracle_flip", maximum=1)
 
     @abc.abstractmethod
     def deals(self, rng: random.Random) -> Iterator[tuple[str, Record] | None]:
@@ -155,7 +155,7 @@ class Game(Environment):
     def _deal(self, split: Split, index: int) -> Record:
         """A problem's hash decides its split, so that no choice of counts lets a test problem into training."""
         rng = random.Random(f"{self.name} {split} {index}")
-        for problem, record in filter(None, itertools.islice(self.deals(rng), _MOST_DEALS)):
+        for problem, record in filter(None, itertools.islice(self.deals(rng), _MAX_DEALS)):
             if (uniform(problem) < _TEST_SHARE) == (split == "test"):
                 return {"seed": rng.getrandbits(48), **record}
         raise UserError(f"These settings give no {split} game of {self.name}. Change the task options, or pass --data.")

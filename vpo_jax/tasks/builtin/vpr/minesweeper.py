@@ -141,8 +141,8 @@ def count_layouts(seen: str, mines: int) -> tuple[int, dict[int, int]]:
         room.subtract(clues * len(cells))
         extended: dict[tuple[int, ...], list[int]] = {}
         for needs, counts in partial.items():
-            fewest = max(0, *(needs[clue] - room[clue] for clue in clues))
-            for placed in range(fewest, min(len(cells), *(needs[clue] for clue in clues)) + 1):
+            minimum = max(0, *(needs[clue] - room[clue] for clue in clues))
+            for placed in range(minimum, min(len(cells), *(needs[clue] for clue in clues)) + 1):
                 left, ways = list(needs), math.comb(len(cells), placed)
                 for clue in clues:
                     left[clue] -= placed

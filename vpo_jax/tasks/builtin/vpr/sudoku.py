@@ -20,7 +20,7 @@ from vpo_jax.tasks.builtin.vpr.sudoku_solver import (
 from vpo_jax.tasks.options import check_counts
 from vpo_jax.types import Record
 
-_MOST_BLANKS = {4: 12, 6: 25, 9: 55}  # Beyond these, few draws keep a single solution.
+_MAX_BLANKS = {4: 12, 6: 25, 9: 55}  # Beyond these, few draws keep a single solution.
 _RENAMINGS = 16
 _RULES = """\
 Solve this Sudoku one cell at a time. In the end, each row, each column and each box of {tall} rows by {wide} columns \
@@ -51,7 +51,7 @@ class Sudoku(Game):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, "blanks", among=range(1, _MOST_BLANKS[self.width] + 1))
+        check_counts(self, "blanks", among=range(1, _MAX_BLANKS[self.width] + 1))
 
     @property
     def _strict(self) -> bool:
@@ -76,8 +76,8 @@ class Sudoku(Game):
         puzzle, width = "".join(field(record, "puzzle", str).split()).replace("0", "."), self.width
         if len(puzzle) != width**2:
             fitting = [size for size in BOXES if size**2 == len(puzzle)]
-            mend = f"Pass --task_options=size={fitting[0]}" if fitting else "Write each cell, with . or 0 for a blank"
-            raise FieldError("puzzle", f"has {len(puzzle)} cells, but a {width}×{width} grid has {width**2}. {mend}.")
+            fix = f"Pass --task_options=size={fitting[0]}" if fitting else "Write each cell, with . or 0 for a blank"
+            raise FieldError("puzzle", f"has {len(puzzle)} cells, but a {width}×{width} grid has {width**2}. {fix}.")
         if unknown := set(puzzle) - {".", *DIGITS[:width]}:
             raise FieldError("puzzle", f"holds {min(unknown)!r}. Use the digits 1 to {width}, and . or 0 for a blank.")
         if "." not in puzzle:
@@ -90,7 +90,7 @@ class Sudoku(Game):
             problem = "several solutions. Give more digits." if found else "no solution. Check its digits."
             raise FieldError("puzzle", f"has {problem}")
         if "".join(field(record, "solution", str, found[0]).split()) != found[0]:
-            raise FieldError("solution", "does not solve the puzzle. Mend it, or leave it out.")
+            raise FieldError("solution", "does not solve the puzzle. Fix it, or leave it out.")
         return {**record, "puzzle": puzzle, "solution": found[0], "seed": self.read_seed(record, puzzle)}
 
     def instructions(self, record: Record) -> str:
@@ -113,8 +113,8 @@ class Sudoku(Game):
     def scripted(self, board: Board) -> Sequence[Action]:
         """The blanks with the fewest candidates, so that a demonstrated digit follows from what the board shows."""
         counts = {action: candidate_count(board.grid, action.cell) for action in self.best(board)}
-        fewest = min(counts.values())
-        return [action for action, count in counts.items() if count == fewest]
+        minimum = min(counts.values())
+        return [action for action, count in counts.items() if count == minimum]
 
     def advance(self, play: Play, action: Action) -> tuple[Board, bool, bool]:
         board = play.board

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 BOXES = {4: (2, 2), 6: (2, 3), 9: (3, 3)}  # rows and columns of a box, by the grid's width
 DIGITS = "123456789"
-_MOST_NODES = 200_000
+_MAX_NODES = 200_000
 
 
 class SearchLimitError(Exception):
@@ -56,7 +56,7 @@ def solutions(grid: str, rng: random.Random | None = None) -> Iterator[str]:
             return
         allowed, placed = allowed & ~clashes[bit], placed | 1 << bit
     stack = [(allowed, placed, demands)]
-    for _node in range(_MOST_NODES):
+    for _node in range(_MAX_NODES):
         if not stack:
             return
         allowed, placed, demands = stack.pop()

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, NamedTuple
 from vpo_jax.data.fields import field
 from vpo_jax.errors import FieldError, check_choice
 from vpo_jax.tasks.builtin.vpr.game import Action, Game, Play, uniform
-from vpo_jax.tasks.builtin.vpr.tictactoe_search import exact_values, free_cells, outcome, searched_values
+from vpo_jax.tasks.builtin.vpr.tictactoe_search import empty_cells, exact_values, outcome, searched_values
 from vpo_jax.tasks.options import check_counts
 from vpo_jax.types import Record
 
@@ -104,7 +104,7 @@ class TicTacToe(Game):
     def _answer(self, board: Board, play: Play) -> Board:
         """The board after the opponent's move."""
         position = (self.width, board.theirs, board.mine)
-        cells: Sequence[int] = free_cells(self.width, board.mine | board.theirs)
+        cells: Sequence[int] = empty_cells(self.width, board.mine | board.theirs)
         if self._opponent == "perfect":
             cells = _top(exact_values(*position))
         elif self._opponent == "mcts":

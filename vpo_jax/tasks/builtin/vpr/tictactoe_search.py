@@ -21,7 +21,7 @@ def _lines(width: int) -> list[int]:
 
 
 @functools.cache
-def free_cells(width: int, taken: int) -> tuple[int, ...]:
+def empty_cells(width: int, taken: int) -> tuple[int, ...]:
     return tuple(cell for cell in range(width**2) if not taken >> cell & 1)
 
 
@@ -34,15 +34,15 @@ def outcome(width: int, mine: int, theirs: int) -> int | None:
     """The value of a finished game, or None if it goes on."""
     if _has_line(width, mine) or _has_line(width, theirs):
         return 1 if _has_line(width, mine) else -1
-    return None if free_cells(width, mine | theirs) else 0
+    return None if empty_cells(width, mine | theirs) else 0
 
 
 @functools.lru_cache(2**14)
 def exact_values(width: int, mine: int, theirs: int) -> dict[int, float]:
-    """The minimax value of each free cell."""
+    """The minimax value of each empty cell."""
     return {
         cell: _forces_win(width, mine | 1 << cell, theirs, False) - _forces_win(width, theirs, mine | 1 << cell, True)
-        for cell in free_cells(width, mine | theirs)
+        for cell in empty_cells(width, mine | theirs)
     }
 
 
@@ -54,7 +54,7 @@ def _forces_win(width: int, attacker: int, defender: int, attacker_moves: bool) 
     threats = [(line, 2 ** (line & attacker).bit_count()) for line in _lines(width) if not line & defender]
     if not threats:
         return False
-    bits = [1 << cell for cell in free_cells(width, attacker | defender)]
+    bits = [1 << cell for cell in empty_cells(width, attacker | defender)]
     if attacker_moves:
         return any(_forces_win(width, attacker | bit, defender, False) for bit in bits)
     bits.sort(key=lambda bit: -sum(weight for line, weight in threats if line & bit))
@@ -63,7 +63,7 @@ def _forces_win(width: int, attacker: int, defender: int, attacker_moves: bool) 
 
 @functools.lru_cache(256)
 def searched_values(width: int, mine: int, theirs: int, simulations: int, seed: str) -> dict[int, float]:
-    """The value of each free cell that the search got to: proven if it could be, else the mean of its simulations."""
+    """The value of each empty cell that the search got to: proven if it could be, else the mean of its simulations."""
     search = _Search(width, random.Random(seed))
     children = search.children((mine, theirs))
     for _ in range(simulations):
@@ -84,7 +84,7 @@ class _Search:
 
     def children(self, position: _Position) -> dict[int, _Position]:
         mine, theirs = position
-        return {cell: (theirs, mine | 1 << cell) for cell in free_cells(self.width, mine | theirs)}
+        return {cell: (theirs, mine | 1 << cell) for cell in empty_cells(self.width, mine | theirs)}
 
     def value(self, position: _Position) -> float:
         return self.proven.get(position, self.totals[position] / self.visits[position])
@@ -118,6 +118,6 @@ class _Search:
     def _play_out(self, mine: int, theirs: int) -> float:
         sign = 1
         while (result := outcome(self.width, mine, theirs)) is None:
-            cell = self.rng.choice(free_cells(self.width, mine | theirs))
+            cell = self.rng.choice(empty_cells(self.width, mine | theirs))
             mine, theirs, sign = theirs, mine | 1 << cell, -sign
         return sign * result

@@ -17,8 +17,8 @@ from vpo_jax.tasks.builtin.vprm.protocol import Protocol, Rule, Step, canonical,
 FORMAT = 1
 
 _KEYS = ("format", "name", "question", "answer_key", "verdicts", "aliases", "steps", "rules", "fillers", "asides")
-_MOST_RULES = 500  # The check of the tree recurses once for each.
-_MOST_BYTES = 4_000_000
+_MAX_RULES = 500  # The check of the tree recurses once for each.
+_MAX_BYTES = 4_000_000
 
 
 @functools.cache
@@ -36,14 +36,14 @@ def read_protocol(path: str | Path) -> Protocol:
     placed = functools.partial(_placed, path, text)
     with placed():
         if (version := field(data, "format", int)) != FORMAT:
-            raise FieldError("format", f"is {version}, but this vpo_jax reads {FORMAT}. Mend it, or upgrade vpo_jax.")
+            raise FieldError("format", f"is {version}, but this vpo_jax reads {FORMAT}. Fix it, or upgrade vpo_jax.")
         _check_keys(data, _KEYS)
         verdicts = _words(data, "verdicts")
         step_tables, rule_tables = field(data, "steps", list[dict]), field(data, "rules", list[dict], [])
         if not step_tables:
             raise FieldError("steps", "is empty. Add a [[steps]] table.")
-        if len(rule_tables) > _MOST_RULES:
-            raise FieldError("rules", f"has {len(rule_tables)} entries. Merge them into {_MOST_RULES} or fewer.")
+        if len(rule_tables) > _MAX_RULES:
+            raise FieldError("rules", f"has {len(rule_tables)} entries. Merge them into {_MAX_RULES} or fewer.")
     steps: list[Step] = []
     for i, table in enumerate(step_tables):
         with placed("steps", i):
@@ -80,14 +80,14 @@ def read_protocol(path: str | Path) -> Protocol:
 def _read_text(path: str | Path) -> str:
     try:
         with Path(path).expanduser().open("rb") as file:
-            raw = file.read(_MOST_BYTES + 1)
-        if len(raw) <= _MOST_BYTES:
+            raw = file.read(_MAX_BYTES + 1)
+        if len(raw) <= _MAX_BYTES:
             return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path of the protocol.") from None
     except UnicodeError:
         raise UserError(f"{path}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    raise UserError(f"{path}: a protocol is limited to {_MOST_BYTES:,} bytes. Check that this is the right file.")
+    raise UserError(f"{path}: a protocol is limited to {_MAX_BYTES:,} bytes. Check that this is the right file.")
 
 
 @contextlib.contextmanager

@@ -53,10 +53,10 @@ class RiskOfBias(SingleTurnTask):
             )
         for option in ("name_weight", "label_weight"):
             if (value := getattr(self, option)) is not None and not 0 < value < math.inf:
-                mend = "To leave a part out, set rewards, as in rewards=names+verdict."
-                raise UserError(f"The task option {option!r} is {value}. Make it more than 0. {mend}")
+                fix = "To leave a part out, set rewards, as in rewards=names+verdict."
+                raise UserError(f"The task option {option!r} is {value}. Make it more than 0. {fix}")
         check_counts(self, "train_size", "test_size")
-        check_number(self, "script_noise", most=1)
+        check_number(self, "script_noise", maximum=1)
 
     @property
     def rewards_steps(self) -> bool:
@@ -157,10 +157,10 @@ class RiskOfBias(SingleTurnTask):
         protocol, golds = self._protocol(record), record["steps"]
         trace = Trace(*json.loads(candidate.answer)) if candidate.answer else read_trace(protocol, "")
         right = trace.verdict == record["verdict"]
-        figures = {"accuracy": float(right)}
+        metrics = {"accuracy": float(right)}
         if protocol.rules:
             coherent = trace.verdict is not None and trace.verdict == protocol.decide(trace.labels)
-            figures |= {"coherence": float(coherent), "coherent_accuracy": float(coherent and right)}
+            metrics |= {"coherence": float(coherent), "coherent_accuracy": float(coherent and right)}
         if any(golds):
-            figures["label_accuracy"] = statistics.fmean(x == y for x, y in zip(trace.labels, golds, strict=True) if y)
-        return dataclasses.replace(candidate, solved=right, metrics=figures, classes=(record["verdict"], trace.verdict))
+            metrics["label_accuracy"] = statistics.fmean(x == y for x, y in zip(trace.labels, golds, strict=True) if y)
+        return dataclasses.replace(candidate, solved=right, metrics=metrics, classes=(record["verdict"], trace.verdict))

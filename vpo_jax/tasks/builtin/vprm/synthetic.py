@@ -9,7 +9,7 @@ from vpo_jax.tasks.builtin.vprm.cases import make_case
 from vpo_jax.tasks.builtin.vprm.protocol import Protocol
 from vpo_jax.types import Record, Split
 
-_MOST_DRAWS = 1000
+_MAX_DRAWS = 1000
 _SILENCE = "The report does not say."
 
 
@@ -24,7 +24,7 @@ def synthetic_reports(protocols: Sequence[Protocol], split: Split, count: int, *
 
 
 def _draw_in_split(protocol: Protocol, split: Split, rng: random.Random, small: bool) -> Record:
-    for _ in range(_MOST_DRAWS):
+    for _ in range(_MAX_DRAWS):
         labels, verdict = _draw_labels(protocol, rng)
         evidence = [rng.choice(step.wording[label]) for step, label in zip(protocol.steps, labels, strict=True)]
         sentences = [sentence for sentence in (*evidence, *_distractors(protocol, labels, rng, small)) if sentence]
@@ -42,7 +42,7 @@ def _draw_labels(protocol: Protocol, rng: random.Random) -> tuple[list[str], str
     """Labels within a random rule for a random verdict, again while an earlier rule overrules it."""
     wanted = rng.choice(sorted({rule.verdict for rule in protocol.rules}))
     rules = [rule for rule in protocol.rules if rule.verdict == wanted]
-    for _ in range(_MOST_DRAWS):
+    for _ in range(_MAX_DRAWS):
         when = rng.choice(rules).when
         labels = [rng.choice(sorted(when.get(i, step.labels))) for i, step in enumerate(protocol.steps)]
         if (verdict := protocol.decide(labels)) == wanted:
