@@ -1,7 +1,9 @@
 """Errors that a user can fix. The command line prints them without a traceback."""
 
 import difflib
+import functools
 import importlib
+import logging
 from collections.abc import Collection
 from types import ModuleType
 
@@ -38,3 +40,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This feature needs {module}, which comes with the extra {extra!r}: "
             f"run `pip install '.[{extra}]'` in the vpo_jax checkout."
         ) from error
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For what would otherwise be said of every record or every answer."""
+    logging.getLogger("vpo_jax").warning("%s", message)

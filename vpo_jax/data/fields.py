@@ -4,12 +4,15 @@ import json
 import math
 import reprlib
 import typing
-from typing import Any
+from typing import TypeVar, cast, overload
 
 from vpo_jax.errors import FieldError
-from vpo_jax.types import Message, Record
+from vpo_jax.types import Json, Message, Record
 
-_REQUIRED: Any = object()
+T = TypeVar("T")
+Default = TypeVar("Default")
+
+_REQUIRED = object()
 _KINDS = {
     str: "text",
     int: "a whole number",
@@ -21,7 +24,11 @@ _KINDS = {
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def field(record: Record, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
+@overload
+def field(record: Record, name: str, kind: type[T]) -> T: ...
+@overload
+def field(record: Record, name: str, kind: type[T], default: Default) -> T | Default: ...
+def field(record: Record, name: str, kind: type[T], default: object = _REQUIRED) -> object:
     """The field `name` as `kind`, or a `FieldError`.
 
     Args:
@@ -53,39 +60,41 @@ def find_key(record: Record, name: str) -> str:
     return name if name in record else next((key for key in record if str(key).lower() == name.lower()), name)
 
 
+def raw_field(record: Record, name: str) -> object:
+    """A field as the file has it, or None."""
+    return record.get(find_key(record, name))
+
+
 def has_field(record: Record, name: str) -> bool:
     """Whether a field is filled in. A table that mixes record formats has blank cells."""
-    return record.get(find_key(record, name)) not in (None, "")
+    return raw_field(record, name) not in (None, "")
 
 
-def convert(value: Any, kind: Any, name: str) -> Any:
+def convert(value: object, kind: type[T], name: str) -> T:
     """`value` as `kind`. CSV files and command lines give only text, so text is parsed: JSON for lists and objects."""
-    if typing.get_origin(kind) is list:
-        (item_kind,) = typing.get_args(kind)
-        return [convert(item, item_kind, f"{name}.{i}") for i, item in enumerate(convert(value, list, name))]
+    plain = typing.get_origin(kind) or kind
+    if plain is list and (items := typing.get_args(kind)):
+        return cast(T, [convert(item, items[0], f"{name}.{i}") for i, item in enumerate(convert(value, list, name))])
     try:
-        return _convert(value, kind)
+        return cast(T, _convert(value, plain))
     except UnicodeEncodeError:
         raise FieldError(name, "holds half of a Unicode character (a lone surrogate). Remove it.") from None
     except (ValueError, OverflowError, RecursionError):
-        hint = ", written as JSON" if kind in (list, dict) and isinstance(value, str) else ""
-        raise FieldError(name, f"must be {_KINDS[kind]}{hint}, not {reprlib.repr(value)}.") from None
+        hint = ", written as JSON" if plain in (list, dict) and isinstance(value, str) else ""
+        raise FieldError(name, f"must be {_KINDS[plain]}{hint}, not {reprlib.repr(value)}.") from None
 
 
 def prompt_field(record: Record, *names: str) -> str | list[Message]:
     """The first of the fields `names` that is filled in, as text or as chat messages."""
     names = tuple(find_key(record, name) for name in names)
-    name = next((name for name in names if record.get(name) not in (None, "")), None)
-    if name is None:
-        if not any(name in record for name in names) and len(names) > 1:
-            others = " or ".join(map(repr, names[1:]))
-            raise FieldError(
-                names[0], f"(or {others}) is missing. Add it, or rename one of these: {_list_keys(record)}."
-            )
-        name = next((name for name in names if name in record), names[0])
+    present = [name for name in names if name in record]
+    if not present and len(names) > 1:
+        others = " or ".join(map(repr, names[1:]))
+        raise FieldError(names[0], f"(or {others}) is missing. Add it, or rename one of these: {_list_keys(record)}.")
+    name = next((name for name in present if has_field(record, name)), (present or names)[0])
     if not _holds_messages(record.get(name)):
         return field(record, name, str)
-    messages = field(record, name, list[dict])
+    messages = field(record, name, list[Json])
     if not messages:
         raise FieldError(name, "has no messages. Add one, or remove the record.")
     return [
@@ -96,34 +105,33 @@ def prompt_field(record: Record, *names: str) -> str | list[Message]:
 
 def own_completion(record: Record) -> dict[str, str]:
     """The user's own demonstration, to merge into a prepared record: {"completion": text}, or nothing."""
-    given = record.get(find_key(record, "completion"))
+    given = raw_field(record, "completion")
     if given is None or not str(given).strip():
         return {}
     written = prompt_field(record, "completion")
     return {"completion": written if isinstance(written, str) else written[-1]["content"]}
 
 
-def _convert(value: Any, kind: type) -> Any:
-    is_text = isinstance(value, str)
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if kind is str and (is_text or is_number):
-        str(value).encode()  # Tokenizers fail on lone surrogates, which JSON escapes can spell.
-        return str(value)
+def _convert(value: object, kind: type) -> object:
+    text = str(value) if isinstance(value, str | int | float) and not isinstance(value, bool) else None
+    if kind is str and text is not None:
+        text.encode()  # Tokenizers fail on lone surrogates, which JSON escapes can spell.
+        return text
     if kind is bool and str(value).strip().lower() in _BOOLEANS:
         return _BOOLEANS[str(value).strip().lower()]
-    if kind in (int, float) and (is_text or is_number) and math.isfinite(number := float(value)):
+    if kind in (int, float) and text is not None and math.isfinite(number := float(text)):
         if kind is float:
             return number
         if number.is_integer():  # Spreadsheets and data frames write 3 as 3.0.
-            return int(value) if str(value).strip().lstrip("+-").isdigit() else int(number)
+            return int(text) if text.strip().lstrip("+-").isdigit() else int(number)
     if kind in (list, dict):
-        value = json.loads(value) if is_text else list(value) if isinstance(value, tuple) else value
+        value = json.loads(value) if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
         if isinstance(value, kind):
             return value
     raise ValueError
 
 
-def _holds_messages(value: Any) -> bool:
+def _holds_messages(value: object) -> bool:
     """Whether a value is a list, or the JSON text of messages. Other text that opens with "[" stays text."""
     if not isinstance(value, str):
         return isinstance(value, list | tuple)

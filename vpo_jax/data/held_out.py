@@ -1,12 +1,12 @@
 """Whether the records named for testing are those that training reads."""
 
 import os
-import re
 from pathlib import Path
-from typing import Any
+
+from vpo_jax.data.hub import config_and_split, split_source
 
 
-def is_training_data(test: Any, training: Any) -> bool:
+def is_training_data(test: object, training: object) -> bool:
     """Each is what `--data` takes: a file, a data set with or without a split, the records themselves, or None."""
     if test is None or training is None:  # A task keeps its own splits apart.
         return False
@@ -25,26 +25,13 @@ def is_training_data(test: Any, training: Any) -> bool:
 
 
 def _locate(source: str | os.PathLike[str]) -> tuple[str, list[str]]:
-    name, *parts = re.split(r":(?![^\[]*\])", os.fspath(source))
+    name, *parts = split_source(source)
     folder = Path(name).expanduser()
     return str(folder.resolve()) if folder.is_dir() else name, parts
 
 
 def _part(name: str, parts: list[str], default: str) -> tuple[str, str, str]:
     """The config, the split and the slice in owner/name[:config][:split]."""
-    if len(parts) == 1 and not _is_config(name, parts[0]):
-        parts = ["", *parts]
-    config, split = [*parts, "", ""][:2]
+    config, split = config_and_split(name, parts, known_splits=("train", "test", "validation"))
     split, _, rows = (split or default).partition("[")
     return config or "default", split, rows
-
-
-def _is_config(name: str, word: str) -> bool:
-    if word.partition("[")[0] in ("train", "test", "validation"):
-        return False
-    import datasets
-
-    try:
-        return word in datasets.get_dataset_config_names(name)
-    except Exception:  # The reading of the records will say what is wrong.
-        return True

@@ -11,16 +11,17 @@ import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from vpo_jax.errors import UserError
+from vpo_jax.types import Json
 
 MAX_RECORD_SIZE = 16_000_000  # characters
 _MAX_DOCUMENT_SIZE = 512_000_000  # A JSON document, unlike the other formats, is held in memory whole.
 TABLE_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
-Rows = Iterator[tuple[str, dict[str, Any]]]
+Rows = Iterator[tuple[str, Json]]
 
 _log = logging.getLogger(__name__)
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -50,7 +51,7 @@ def read_rows(path: str | os.PathLike[str], max_size: int = MAX_RECORD_SIZE, lin
         raise UserError(f"{name}: the file has no records. Add some, or name another file.")
 
 
-def _read(name: str, file: Any, max_size: int, line_field: str | None) -> Iterator[tuple[str, Any]]:
+def _read(name: str, file: io.BufferedReader, max_size: int, line_field: str | None) -> Iterator[tuple[str, object]]:
     if file.peek(2).startswith(b"\x1f\x8b"):
         file = io.BufferedReader(gzip.GzipFile(fileobj=file))
     head, suffix = file.peek(4)[:4], Path(name.lower().removesuffix(".gz")).suffix
@@ -106,7 +107,7 @@ def _join(name: str, lines: Iterator[tuple[int, str]]) -> str:
     return "".join(parts)
 
 
-def _json_lines(name: str, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, Any]]:
+def _json_lines(name: str, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[str, object]]:
     for number, line in lines:
         if line := line.strip():
             value, end = _decode(name, line, 0, number)
@@ -115,20 +116,20 @@ def _json_lines(name: str, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[s
             yield f"{name}, line {number}", value
 
 
-def _json_document(name: str, text: str, max_size: int) -> Iterator[tuple[str, Any]]:
+def _json_document(name: str, text: str, max_size: int) -> Iterator[tuple[str, object]]:
     """An array of records, one object of records keyed by id, or records one after another."""
     number, counted = 1, 0
     for key, value, start, end in _document_members(name, text):
         number, counted = number + text.count("\n", counted, start), start
         if end - start > max_size:
             raise _too_large(f"{name}, line {number}", max_size)
-        if key is None:
+        if key is None or not isinstance(value, dict):
             yield f"{name}, line {number}", value
         else:
             yield f"{name}, line {number} (id {key!r})", {"id": key, **value}
 
 
-def _document_members(name: str, text: str) -> Iterator[tuple[str | None, Any, int, int]]:
+def _document_members(name: str, text: str) -> Iterator[tuple[str | None, object, int, int]]:
     """(key, value, start, end) of each record. `json` gives no positions, so the checked text is walked again."""
     first = start = _skip(text, 0)
     while start < len(text):
@@ -159,7 +160,7 @@ def _skip(text: str, position: int) -> int:
     return space.end() if space else position
 
 
-def _decode(name: str, text: str, start: int, first_line: int) -> tuple[Any, int]:
+def _decode(name: str, text: str, start: int, first_line: int) -> tuple[object, int]:
     try:
         return _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
@@ -215,7 +216,7 @@ def _table_row(place: str, header: list[str], cells: list[str], delimiter: str) 
     return {key: cell for key, cell in pairs if key}
 
 
-def _parquet(name: str, file: Any, max_size: int) -> Rows:
+def _parquet(name: str, file: io.BufferedReader, max_size: int) -> Rows:
     import pyarrow.parquet
 
     try:

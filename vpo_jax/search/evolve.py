@@ -4,6 +4,8 @@ Each problem has an OpenEvolve process of its own, which forks, and so cannot sh
 through the endpoint, on loopback. Its request is the next proposal, and is answered once the reply is scored.
 """
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
@@ -17,17 +19,21 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vpo_jax.errors import UserError, import_extra
 from vpo_jax.model import hosts
 from vpo_jax.rollouts.episodes import Problem
 from vpo_jax.search import evolve_evaluator
+from vpo_jax.search.config import SearchConfig
 from vpo_jax.search.rules import Seen
 from vpo_jax.search.strategies import Proposal
 from vpo_jax.tasks.base import Task
 from vpo_jax.tasks.builtin.program import ProgramTask
-from vpo_jax.types import Prompting
+from vpo_jax.types import Json, Message, Prompting
+
+if TYPE_CHECKING:  # These need an extra.
+    from vpo_jax.serving.protocol import ChatRequest, Completion
 
 _LOOPBACK = "127.0.0.1"
 _PATIENCE = 7 * 24 * 3600  # seconds: a request waits for the whole batch
@@ -42,14 +48,14 @@ def check_evolution() -> None:
 
 
 @contextlib.contextmanager
-def evolutions(config: Any, task: Task) -> Iterator[Callable[[Problem], "Evolution"]]:
+def evolutions(config: SearchConfig, task: Task) -> Iterator[Callable[[Problem], Evolution]]:
     """Gives a function that begins a problem's evolution. All of them end with the `with`."""
     from vpo_jax.serving import endpoint
     from vpo_jax.serving.protocol import RefusalError
 
     running: dict[str, Evolution] = {}  # by the model name that each one's requests carry
 
-    def backend(request: Any) -> Future[Any]:
+    def backend(request: ChatRequest) -> Future[Completion]:
         if request.model not in running:
             raise RefusalError(404, "model_not_found", "This endpoint belongs to a search.", "model")
         return running[request.model].receive(request.chat)
@@ -71,16 +77,16 @@ def evolutions(config: Any, task: Task) -> Iterator[Callable[[Problem], "Evoluti
 class Evolution:
     """The first reply gives the initial program. The answers of one reply reach OpenEvolve one iteration each."""
 
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, settings: Json) -> None:
         self._folder, self._settings = folder, settings
-        self._requests: queue.Queue[tuple[Any, Future[Any]]] = queue.Queue()
-        self._answers: list[Future[Any]] = []  # one for each request; the last may be open
+        self._requests: queue.Queue[tuple[list[Message], Future[Completion]]] = queue.Queue()
+        self._answers: list[Future[Completion]] = []  # one for each request; the last may be open
         self._programs: dict[str, Seen] = {}
         self._unsent: list[Seen] = []
         self._process: subprocess.Popen[bytes] | None = None
 
-    def receive(self, messages: Any) -> Future[Any]:
-        self._answers.append(answer := Future[Any]())
+    def receive(self, messages: list[Message]) -> Future[Completion]:
+        self._answers.append(answer := Future["Completion"]())
         self._requests.put((messages, answer))
         return answer
 
@@ -130,7 +136,7 @@ class Evolution:
                 start_new_session=True,
             )
 
-    def _next_request(self) -> Any:
+    def _next_request(self) -> list[Message]:
         while self._process is not None and self._process.poll() is None:
             with contextlib.suppress(queue.Empty):
                 messages, self._open = self._requests.get(timeout=0.2)
@@ -162,7 +168,7 @@ class Evolution:
         return self._programs[max(shown, key=len)] if shown else None
 
 
-def _settings(config: Any, task: Task, problem: Problem, url: str, name: str) -> dict[str, Any]:
+def _settings(config: SearchConfig, task: Task, problem: Problem, url: str, name: str) -> Json:
     """OpenEvolve's own defaults, but for whole rewrites, which are what a policy is trained to write."""
     messages, _ = task.start(problem.record, Prompting(goal=problem.prompting.goal))
     llm = {"api_base": url, "api_key": "none", "timeout": _PATIENCE, "retries": 0}

@@ -6,14 +6,13 @@ It runs no program. The search has scored each one already, in the task's sandbo
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
 
 def note_name(program: bytes) -> str:
     return f"{hashlib.sha256(program).hexdigest()}.json"
 
 
-def evaluate(program_path: str) -> Any:
+def evaluate(program_path: str) -> object:
     from openevolve.evaluation_result import EvaluationResult
 
     note = json.loads(Path(__file__).with_name(note_name(Path(program_path).read_bytes())).read_text())

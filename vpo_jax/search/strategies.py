@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -10,6 +10,12 @@ from vpo_jax.errors import import_extra
 from vpo_jax.search.rules import Seen, best
 from vpo_jax.types import Message
 
+if TYPE_CHECKING:
+    from treequest.algos.ab_mcts_a.algo import ABMCTSAAlgoState
+    from treequest.algos.base import Algorithm
+    from treequest.algos.standard_mcts import MCTSState
+
+_Algorithm: TypeAlias = "Algorithm[Seen, MCTSState[Seen] | ABMCTSAAlgoState[Seen]]"
 _ACTION = "answer"
 
 
@@ -52,7 +58,7 @@ class Revise:
 class Tree:
     """A TreeQuest search. The root's children are fresh answers, and any other node's are revisions of it."""
 
-    def __init__(self, algorithm: Any, key: Sequence[int]) -> None:
+    def __init__(self, algorithm: _Algorithm, key: Sequence[int]) -> None:
         self._algorithm, self._state, self._rng = algorithm, algorithm.init_tree(), np.random.default_rng(key)
 
     def ask(self) -> Proposal:
@@ -67,9 +73,10 @@ class Tree:
             self._state = self._algorithm.tell(self._state, trial.trial_id, (child, _within_unit(child.score)))
 
 
-def tree_algorithm(strategy: str, children: int) -> Any:
+def tree_algorithm(strategy: str, children: int) -> _Algorithm:
     treequest = import_extra("treequest", "search")
-    return treequest.StandardMCTS(samples_per_action=children) if strategy == "mcts" else treequest.ABMCTSA()
+    algorithm = treequest.StandardMCTS(samples_per_action=children) if strategy == "mcts" else treequest.ABMCTSA()
+    return cast(_Algorithm, algorithm)
 
 
 def _within_unit(score: float) -> float:

@@ -9,7 +9,6 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
 import fastapi
 import pydantic
@@ -59,15 +58,15 @@ def _make_app(backend: Backend, name: str, max_request_bytes: int) -> fastapi.Fa
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "vpo_jax"}
 
     @app.get("/v1/models")
-    async def models() -> Any:
-        return {"object": "list", "data": [model]}
+    async def models() -> JSONResponse:
+        return JSONResponse({"object": "list", "data": [model]})
 
     @app.post("/v1/chat/completions")
-    async def complete(request: fastapi.Request) -> Any:
+    async def complete(request: fastapi.Request) -> JSONResponse:
         try:
             body = await _read_body(request, max_request_bytes)
             answer = await run_in_threadpool(lambda: backend(_parse(body)))
-            return _as_response(await asyncio.wrap_future(answer), name)
+            return JSONResponse(_as_response(await asyncio.wrap_future(answer), name))
         except RefusalError as refusal:
             return _as_error(refusal)
         except Exception as error:
@@ -106,7 +105,7 @@ def _parse(body: bytes) -> ChatRequest:
         raise RefusalError(400, "invalid_request", message, place or None) from None
 
 
-def _as_response(completion: Completion, name: str) -> dict[str, Any]:
+def _as_response(completion: Completion, name: str) -> dict[str, object]:
     choices, prompt_tokens, completion_tokens = completion
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",

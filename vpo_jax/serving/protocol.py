@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import pydantic
 
@@ -83,7 +83,7 @@ class RefusalError(Exception):
     status: int
     code: str
     message: str
-    param: Any = None
+    param: str | None = None
 
 
 Backend = Callable[[ChatRequest], Future[Completion]]  # called from several threads; may raise `RefusalError`

@@ -10,18 +10,33 @@ import dataclasses
 import math
 import random
 import zlib
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks import revision
 from vpo_jax.tasks.parsing import last_element
-from vpo_jax.types import Candidate, Feedback, Message, Prompting, Record, Review, Split
+from vpo_jax.types import Candidate, Feedback, Message, Prompting, Record, Review, Split, Value
+
+_MAX_MISSES = 3000  # draws in a row that bring no new problem
 
 
 def in_split(problem: str, split: Split, one_in: int = 5) -> bool:
     """A generated problem's hash decides its split, so that no choice of counts lets a test problem into training."""
     return (zlib.crc32(problem.encode()) % one_in == 0) == (split == "test")
+
+
+def draw_distinct(
+    draw: Callable[[], Record | None], key: str, split: Split, count: int, one_in: int = 5
+) -> list[Record]:
+    """Up to `count` random records of a split. They differ in the field `key`, which is text or lines of text."""
+    found: dict[str, Record] = {}
+    misses = 0
+    while len(found) < count and misses < _MAX_MISSES:
+        record, misses = draw(), misses + 1
+        if record and (problem := "".join(record[key])) not in found and in_split(problem, split, one_in):
+            found[problem], misses = record, 0
+    return list(found.values())
 
 
 class NoVerdictError(Exception):
@@ -81,19 +96,21 @@ class Task(abc.ABC):
         """Does slow set-up (imports, reward models), once in each worker and outside any deadline."""
 
     @abc.abstractmethod
-    def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Any]:
+    def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Value]:
         """The opening messages and the first state of an episode."""
 
     @abc.abstractmethod
-    def step(self, state: Any, reply: str) -> Feedback:
+    def step(self, state: Value, reply: str) -> Feedback:
         """Scores a reply."""
 
-    def demonstrate(self, state: Any, rng: random.Random) -> str | None:
+    def demonstrate(self, state: Value, rng: random.Random) -> str | None:
         """A scripted reply, or None if the task has none for this state."""
         return None
 
 
-class _Question(NamedTuple):
+class Question(NamedTuple):
+    """The state of a single-turn episode."""
+
     record: Record
     prompting: Prompting
 
@@ -136,7 +153,7 @@ class SingleTurnTask(Task):
         """Checks a parsed answer. It is given only what `public` returned, so it cannot leak the rest."""
         raise UserError(f"Task {self.name!r} defines `public`, so it needs a `review` too. Add one.")
 
-    def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Any]:
+    def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Question]:
         prompt = self.prompt(record)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         parts = [messages[-1]["content"]]
@@ -149,9 +166,9 @@ class SingleTurnTask(Task):
         elif prompting.candidates > 1:
             parts.append(self.ask_for_several(prompting.candidates))
         messages[-1] = {**messages[-1], "content": "\n\n".join(parts)}
-        return messages, _Question(record, prompting)
+        return messages, Question(record, prompting)
 
-    def step(self, state: Any, reply: str) -> Feedback:
+    def step(self, state: Question, reply: str) -> Feedback:
         record, prompting = state
         if prompting.verify is not None:
             verdict = revision.read_verdict(reply)
@@ -172,7 +189,7 @@ class SingleTurnTask(Task):
         """The text of each of a reply's answers; None where one is missing."""
         return [reply] if count == 1 else [last_element(reply, f"{cls.tag}_{i + 1}") for i in range(count)]
 
-    def demonstrate(self, state: Any, rng: random.Random) -> str | None:
+    def demonstrate(self, state: Question, rng: random.Random) -> str | None:
         record, prompting = state
         count = prompting.candidates
         if prompting.verify is not None:

@@ -10,13 +10,13 @@ import math
 import random
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import ClassVar, NamedTuple, NoReturn
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.base import Task
 from vpo_jax.tasks.options import check_counts, check_number
 from vpo_jax.tasks.parsing import last_element
-from vpo_jax.types import Candidate, Feedback, Message, Prompting, Record
+from vpo_jax.types import Candidate, Feedback, Message, Prompting, Record, Value
 
 DIMENSIONS = ("success", "oracle", "violations", "credits", "progress")
 SUCCESS, ORACLE, VIOLATIONS, CREDITS, PROGRESS = range(len(DIMENSIONS))
@@ -26,7 +26,7 @@ SUCCESS, ORACLE, VIOLATIONS, CREDITS, PROGRESS = range(len(DIMENSIONS))
 class Move:
     """What an action did."""
 
-    world: Any
+    world: Value
     observation: str = ""
     done: bool = False
     success: bool = False
@@ -50,11 +50,11 @@ def credit(name: str) -> Verdict:
 
 
 # Looks at the world and the action before it runs.
-Rule = Callable[[Any, Any], Verdict | None]
+Rule = Callable[[Value, Value], Verdict | None]
 
 
 class _State(NamedTuple):
-    world: Any
+    world: Value
     credited: frozenset[str] = frozenset()
     best_progress: float = 0
 
@@ -71,7 +71,7 @@ class Environment(Task):
     default_turns: ClassVar[int] = 12
     small_script_noise: ClassVar[float] = 0.25
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         own = vars(cls)
         cls.name = own.get("name", cls.__name__)
@@ -85,38 +85,38 @@ class Environment(Task):
         check_number(self, "script_noise", maximum=1)
 
     @abc.abstractmethod
-    def reset(self, record: Record) -> tuple[Any, str]:
+    def reset(self, record: Record) -> tuple[Value, str]:
         """The first world and observation."""
 
     @abc.abstractmethod
-    def act(self, world: Any, action: Any) -> Move:
+    def act(self, world: Value, action: Value) -> Move:
         """Carries out a parsed action."""
 
     def instructions(self, record: Record) -> str:
         """A system message for every turn; empty for none."""
         return ""
 
-    def parse(self, world: Any, reply: str) -> Any:
+    def parse(self, world: Value, reply: str) -> Value:
         """The action in a reply, or None if there is no legal one. Never raises."""
         return last_element(reply, "action")
 
-    def refuse(self, world: Any) -> Move:
+    def refuse(self, world: Value) -> Move:
         """What a reply without a legal action does. It costs a growing chat the turn, and ends any other episode."""
         return Move(world, "?" if self.small else "No action could be read from that reply.", not self.growing_chat)
 
-    def oracle(self, world: Any, action: Any) -> float | None:
+    def oracle(self, world: Value, action: Value) -> float | None:
         """1 if the action is among the best in this world, else 0. None if the environment has no oracle."""
         return None
 
-    def progress(self, world: Any) -> float:
+    def progress(self, world: Value) -> float:
         """Verified progress. Each new high is rewarded, and going back costs nothing."""
         return 0
 
-    def figures(self, world: Any) -> Mapping[str, float]:
+    def figures(self, world: Value) -> Mapping[str, float]:
         """Metrics of an episode that has come to this world."""
         return {}
 
-    def script(self, world: Any, rng: random.Random, noise: float) -> str | None:
+    def script(self, world: Value, rng: random.Random, noise: float) -> str | None:
         """A scripted reply. With `noise` 0 it is flawless; above that it errs more and more often."""
         return None
 
@@ -133,7 +133,7 @@ class Environment(Task):
     def floors(self, record: Record) -> tuple[float, ...]:
         return (0.0, -1.0, 0.0, 0.0, 0.0)
 
-    def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Any]:
+    def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], _State]:
         if prompting != Prompting():
             raise UserError(f"Task {self.name!r} takes one action a turn, and no goal. Use a multi-turn method.")
         opening, text = self.reset(record), self.instructions(record)
@@ -146,7 +146,7 @@ class Environment(Task):
         state = _State(world, best_progress=self._number("progress", self.progress(world)))
         return [*system, {"role": "user", "content": observation}], state
 
-    def step(self, state: Any, reply: str) -> Feedback:
+    def step(self, state: _State, reply: str) -> Feedback:
         world, credited, best = state
         world = _private(world)
         action = self.parse(world, reply)
@@ -167,20 +167,20 @@ class Environment(Task):
             metrics=self._checked_metrics(move.world),
         )
 
-    def demonstrate(self, state: Any, rng: random.Random) -> str | None:
+    def demonstrate(self, state: _State, rng: random.Random) -> str | None:
         noise = self.small_script_noise * self.small if self.script_noise is None else self.script_noise
         reply = self.script(_private(state.world), rng, noise)
         if not isinstance(reply, str | None):
             self._reject("script", reply, "a reply as the policy would write it, or None")
         return reply
 
-    def _ask_oracle(self, world: Any, action: Any) -> float:
+    def _ask_oracle(self, world: Value, action: Value) -> float:
         answer = self.oracle(world, action)
         if answer is not None and not 0 <= self._number("oracle", answer) <= 1:
             self._reject("oracle", answer, "a number from 0 to 1, or None")
         return float(answer or 0)
 
-    def _apply_rules(self, world: Any, action: Any) -> list[Verdict]:
+    def _apply_rules(self, world: Value, action: Value) -> list[Verdict]:
         verdicts = []
         for rule in self.rules:
             if isinstance(verdict := rule(world, action), Verdict):
@@ -190,29 +190,29 @@ class Environment(Task):
                 self._reject(name, verdict, "vpo_jax.violation(name), vpo_jax.credit(name) or None")
         return verdicts
 
-    def _checked_move(self, hook: str, move: Any) -> Move:
+    def _checked_move(self, hook: str, move: object) -> Move:
         if not isinstance(move, Move) or not (move.done or isinstance(move.observation, str)):
             self._reject(hook, move, "vpo_jax.Move(world, observation, done, success), with the observation as text")
         if move.success and not move.done:  # It could be collected again on every turn.
             self._reject(hook, move, "a Move with done=True wherever it has success=True")
         return move
 
-    def _checked_metrics(self, world: Any) -> dict[str, float]:
+    def _checked_metrics(self, world: Value) -> dict[str, float]:
         metrics = self.figures(world)
         if not isinstance(metrics, Mapping):
             self._reject("figures", metrics, "a dict from names to numbers")
         return {name: self._number("figures", value) for name, value in metrics.items()}
 
-    def _number(self, hook: str, value: Any) -> float:
+    def _number(self, hook: str, value: object) -> float:
         if not hasattr(value, "__float__") or not math.isfinite(value):
             self._reject(hook, value, "a finite number")
         return float(value)
 
-    def _reject(self, hook: str, value: Any, wanted: str) -> NoReturn:
+    def _reject(self, hook: str, value: object, wanted: str) -> NoReturn:
         raise UserError(f"In the task {self.name!r}, `{hook}` gave {reprlib.repr(value)}. It must give {wanted}.")
 
 
-def _private(world: Any) -> Any:
+def _private(world: Value) -> Value:
     """A copy of a world that hooks could change in place: the episodes of a group start from one object."""
     frozen = getattr(getattr(world, "__dataclass_params__", None), "frozen", False)
     return world if frozen or isinstance(world, tuple) else copy.deepcopy(world)

@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+from vpo_jax.data.hub import dataset_rows, split_source
 from vpo_jax.data.rows import JSON_SUFFIXES, MAX_RECORD_SIZE, TABLE_SUFFIXES, Rows, read_rows
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.base import Task
@@ -16,10 +16,11 @@ __all__ = ["open_records", "read_records", "read_rows", "shuffled"]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = {*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".gz", ".txt", ".xlsx", ".arrow", ".zip"}
-_SPLIT_NAMES = {"train": ("train",), "test": ("test", "validation", "dev")}
+
+Source = str | os.PathLike[str] | Iterable[Record]
 
 
-def read_records(task: Task, source: str | os.PathLike[str] | Iterable[Record], split: Split = "train") -> list[Record]:
+def read_records(task: Task, source: Source, split: Split = "train") -> list[Record]:
     """Reads and prepares every record, so that a fault is named by place and field before any long work.
 
     Args:
@@ -50,7 +51,7 @@ def read_records(task: Task, source: str | os.PathLike[str] | Iterable[Record], 
     return records
 
 
-def open_records(task: Task, source: Any, split: Split) -> Sequence[Record]:
+def open_records(task: Task, source: Source | None, split: Split) -> Sequence[Record]:
     """The records of `source`, or the task's own if it is None."""
     return task.records(split) if source is None else read_records(task, source, split)
 
@@ -63,37 +64,12 @@ def shuffled(records: Sequence[Record], *, seed: int) -> list[Record]:
 
 
 def _rows(source: str, split: Split, task: Task) -> Rows:
-    name, *parts = re.split(r":(?![^\[]*\])", source)  # A slice such as train[:100] has a colon of its own.
+    name, *parts = split_source(source)
     path = Path(name).expanduser()
     if not source.strip():
         raise UserError("The path of the data is empty. Name a file or a hub id.")
     if os.path.isdir(path):
-        return _dataset_rows(str(path), parts, split)
-    is_hub_id = _HUB_ID.fullmatch(name) and path.suffix.lower() not in _FILE_SUFFIXES and not path.parent.is_dir()
-    if is_hub_id:
-        return _dataset_rows(name, parts, split)
+        return dataset_rows(str(path), parts, split)
+    if _HUB_ID.fullmatch(name) and path.suffix.lower() not in _FILE_SUFFIXES and not path.parent.is_dir():
+        return dataset_rows(name, parts, split)
     return read_rows(source, getattr(task, "max_record_size", MAX_RECORD_SIZE), getattr(task, "line_field", None))
-
-
-def _dataset_rows(name: str, parts: list[str], split: Split) -> Rows:
-    if len(parts) > 2:
-        raise UserError(f"{':'.join([name, *parts])}: write a data set as owner/name[:config][:split].")
-    import datasets
-
-    try:
-        if len(parts) == 1 and parts[0] not in datasets.get_dataset_config_names(name):
-            parts = ["", *parts]
-        config, chosen = [*parts, "", ""][:2]
-        if not chosen:
-            splits = datasets.get_dataset_split_names(name, config or None)
-            chosen = next((option for option in _SPLIT_NAMES[split] if option in splits), "")
-            if not chosen:
-                raise UserError(f"{name} has no {split} split. Write {name}:SPLIT, with one of: {', '.join(splits)}.")
-        dataset = datasets.load_dataset(name, config or None, split=chosen)
-    except UserError:
-        raise
-    except Exception as error:  # `datasets` and its HTTP client share no base class.
-        what = "cannot be loaded as a data set" if os.path.isdir(name) else "no such file, and the hub did not give it"
-        raise UserError(f"{name}: {what} ({error}). Check the name, or pass a local file.") from error
-    for number, row in enumerate(dataset, 1):
-        yield f"{name}, split {chosen}, row {number}", row

@@ -1,15 +1,16 @@
 """The one way from compiled code to a verifier on the host."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import io_callback
 from jax.sharding import Mesh, PartitionSpec
 
+from vpo_jax.types import Tree
 
-def host_callback(function: Callable[..., Any], row_result: Any, *, mesh: Mesh | None = None) -> Callable[..., Any]:
+
+def host_callback(function: Callable[..., Tree], row_result: Tree, *, mesh: Mesh | None = None) -> Callable[..., Tree]:
     """Makes a Python function of NumPy rows callable from compiled code.
 
     Args:
@@ -20,11 +21,11 @@ def host_callback(function: Callable[..., Any], row_result: Any, *, mesh: Mesh |
         and inside your own `pmap` or `shard_map`.
     """
 
-    def on_host(*arrays: Any) -> Any:
+    def on_host(*arrays: Tree) -> Tree:
         result = function(*jax.tree.map(np.asarray, arrays))
         return jax.tree.map(lambda like, x: np.asarray(x, like.dtype), row_result, result)
 
-    def on_device(*arrays: Any) -> Any:
+    def on_device(*arrays: Tree) -> Tree:
         rows = len(jax.tree.leaves(arrays)[0])
         shapes = jax.tree.map(lambda like: jax.ShapeDtypeStruct((rows, *like.shape), like.dtype), row_result)
         return io_callback(on_host, shapes, *arrays)

@@ -3,19 +3,18 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from vpo_jax.data.fields import field, find_key
+from vpo_jax.data.rows import read_rows
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.base import Task
-from vpo_jax.tasks.records import read_rows
-from vpo_jax.types import Prompting, Record
+from vpo_jax.types import Json, Prompting, Record
 from vpo_jax.verify.pool import Failure, VerifierPool
 
 _CHUNK = 512  # completions between results, so that a long file shows progress
 
 
-def score_completions(task: Task, records: Sequence[Record], path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+def score_completions(task: Task, records: Sequence[Record], path: str | os.PathLike[str]) -> Iterator[Json]:
     """Checks the whole file at once, then yields {"index": i, "rewards": [[...]]} for each row, in order.
 
     Rows are {"index": the record's number from 0, "completion": one answer}. Where the verifier gives no verdict,
@@ -42,7 +41,7 @@ def _read_job(row: Record, count: int) -> tuple[int, str]:
     return index, completion
 
 
-def _score(task: Task, records: Sequence[Record], jobs: Iterator[tuple[int, str]]) -> Iterator[dict[str, Any]]:
+def _score(task: Task, records: Sequence[Record], jobs: Iterator[tuple[int, str]]) -> Iterator[Json]:
     with VerifierPool(task) as pool:
         while chunk := list(itertools.islice(jobs, _CHUNK)):
             states = {index: task.start(records[index], Prompting())[1] for index in dict(chunk)}

@@ -4,8 +4,7 @@ import functools
 import numpy as np
 import pytest
 
-from vpo_jax.errors import UserError
-from vpo_jax.tasks.adapters import trl
+from vpo_jax.errors import UserError, warn_once
 from vpo_jax.tasks.adapters.custom import task, trl_task
 from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.tasks.records import read_records
@@ -35,7 +34,7 @@ def judge(source, reply, record=RECORD):
 
 @pytest.fixture(autouse=True)
 def fresh_warnings():
-    trl._warn_once.cache_clear()
+    warn_once.cache_clear()
 
 
 def test_each_function_is_a_dimension():

@@ -4,16 +4,16 @@ import math
 import numbers
 import reprlib
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.revision import WRONG
-from vpo_jax.types import Review
+from vpo_jax.types import Record, Review, Value
 
 _KEYS = {"passed", "score", "feedback"}
 
 
-class PublicFields(dict[str, Any]):
+class PublicFields(dict[str, Value]):
     """The public part of a record. Reading any other field says how to make it public."""
 
     def __missing__(self, name: str) -> NoReturn:
@@ -23,14 +23,13 @@ class PublicFields(dict[str, Any]):
         )
 
 
-def read_review(result: Any) -> Review:
+def read_review(result: object) -> Review:
     """From text that says what is wrong (None or "" if nothing is), from True or False, or from a dict."""
-    fields = result
     if result is None or isinstance(result, str):
-        fields = {"passed": not result, "feedback": result}
-    elif not isinstance(result, Mapping):
-        fields = {"passed": result}
-    passed = fields.get("passed")
+        fields: Record = {"passed": not result, "feedback": result}
+    else:
+        fields = result if isinstance(result, Mapping) else {"passed": result}
+    passed = fields.get("passed", 0)
     if not fields.keys() <= _KEYS or type(passed).__name__ != "bool":  # NumPy's has that name too.
         raise _refusal(result, "Return what is wrong as text, None if nothing is, or {passed, score, feedback}.")
     score, feedback = fields.get("score", float(passed)), fields.get("feedback") or ("" if passed else WRONG)
@@ -41,5 +40,5 @@ def read_review(result: Any) -> Review:
     return Review(bool(passed), float(score), feedback)
 
 
-def _refusal(result: Any, fix: str) -> UserError:
+def _refusal(result: object, fix: str) -> UserError:
     return UserError(f"The task's review function returned {reprlib.repr(result)}. {fix}")

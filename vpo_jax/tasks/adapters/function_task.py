@@ -12,55 +12,57 @@ import reprlib
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Literal, TypedDict, TypeVar
 
 from vpo_jax.data.fields import find_key, own_completion, prompt_field
 from vpo_jax.errors import FieldError, UserError, check_choice
 from vpo_jax.tasks.adapters.function_review import PublicFields, read_review
-from vpo_jax.tasks.base import NoVerdictError, SingleTurnTask
+from vpo_jax.tasks.base import NoVerdictError, Question, SingleTurnTask
 from vpo_jax.tasks.records import read_records
-from vpo_jax.types import Message, Prompting, Record, Review, Split
+from vpo_jax.types import Json, Message, Prompting, Record, Review, Split, Value
 from vpo_jax.user_file import describe
+
+T = TypeVar("T")
+RewardFunction = Callable[..., Value]
 
 PROBES = ("This is a short answer.", "1")  # stand-ins for answers, to see what a function returns
 _NAMES = "__dimensions__"  # carries the names to the workers, within the record
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Parts:
+class Parts(TypedDict, total=False):
     """The keywords of `vpo_jax.task`, which describes them."""
 
-    dimensions: Sequence[str] | Callable[[Record], Sequence[str]] | None = None
-    weights: Mapping[str, float] | Sequence[float] | None = None
-    floors: Mapping[str, float] | Sequence[float] | None = None
-    prompt: Callable[[Record], str | list[Message]] | None = None
-    parse: Callable[[Record, str], str | None] | None = None
-    solved: Callable[[Record, dict[str, float]], bool] | None = None
-    example: Callable[[Record, random.Random], str | None] | None = None
-    mistake: Callable[[Record, random.Random], str | None] | None = None
-    public: Sequence[str] | Callable[[Record], Record | None] | None = None
-    review: Callable[[Record, str], Any] | None = None
-    records: Callable[[Split], Iterable[Record]] | None = None
+    dimensions: Sequence[str] | Callable[[Json], Sequence[str]] | None
+    weights: Mapping[str, float] | Sequence[float] | None
+    floors: Mapping[str, float] | Sequence[float] | None
+    prompt: Callable[[Json], str | list[Message]] | None
+    parse: Callable[[Json, str], str | None] | None
+    solved: Callable[[Json, dict[str, float]], bool] | None
+    example: Callable[[Json, random.Random], str | None] | None
+    mistake: Callable[[Json, random.Random], str | None] | None
+    public: Sequence[str] | Callable[[Json], Record | None] | None
+    review: Callable[[Json, str], object] | None
+    records: Callable[[Split], Iterable[Record]] | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FunctionTask(SingleTurnTask):
     """Unless they are stated, the dimensions are found by calling the function on the first record."""
 
-    _functions: tuple[Callable[..., Any], ...]  # one, unless a subclass gives several a meaning
-    _parts: Parts
+    _functions: tuple[RewardFunction, ...]  # one, unless a subclass gives several a meaning
+    _parts: Parts = dataclasses.field(hash=False)
     _found: list[str] = dataclasses.field(default_factory=list, init=False, compare=False)
 
     def __post_init__(self) -> None:
         for attribute in ("name", "__qualname__"):
             object.__setattr__(self, attribute, "+".join(map(function_name, self._functions)))
-        if self._parts.public is not None and self._parts.review is None:
+        if "public" in self._parts and "review" not in self._parts:
             raise UserError(f"Task {self.name!r} has public= but no review=. Add `review=f(public, answer)`.")
 
     def dimensions(self, record: Record) -> tuple[str, ...]:
-        stated = self._parts.dimensions
+        stated = self._parts.get("dimensions")
         if _NAMES in record:
-            return record[_NAMES]
+            return tuple(record[_NAMES])
         if stated is not None:
             return _check_names(_call_user(stated, record) if callable(stated) else stated)
         if not self._found:
@@ -84,22 +86,22 @@ class FunctionTask(SingleTurnTask):
         return prepared
 
     def records(self, split: Split) -> Sequence[Record]:
-        if self._parts.records is None:
+        if (records := self._parts.get("records")) is None:
             return super().records(split)
-        return read_records(self, _call_user(self._parts.records, split), split)
+        return read_records(self, _call_user(records, split), split)
 
-    def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Any]:
+    def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Question]:
         return super().start({**record, _NAMES: self.dimensions(record)}, prompting)
 
     def prompt(self, record: Record) -> str | list[Message]:
-        if self._parts.prompt is None:
+        if (prompt := self._parts.get("prompt")) is None:
             return prompt_field(record, "prompt", "question")
-        return prompt_field({"prompt": _call_user(self._parts.prompt, own_fields(record))}, "prompt")
+        return prompt_field({"prompt": _call_user(prompt, own_fields(record))}, "prompt")
 
     def parse(self, record: Record, text: str) -> str | None:
-        if self._parts.parse is None:
+        if (parse := self._parts.get("parse")) is None:
             return text.strip() or None
-        return _check_text("parse", self._parts.parse(own_fields(record), text))
+        return _check_text("parse", parse(own_fields(record), text))
 
     def reward(self, record: Record, answer: str) -> Sequence[float]:
         names = self.dimensions(record)
@@ -109,24 +111,21 @@ class FunctionTask(SingleTurnTask):
         return [reward for reward in rewards if reward is not None]
 
     def solved(self, record: Record, rewards: Sequence[float]) -> bool:
-        if self._parts.solved is None:
+        if (solved := self._parts.get("solved")) is None:
             return super().solved(record, rewards)
-        return bool(self._parts.solved(own_fields(record), dict(zip(self.dimensions(record), rewards, strict=True))))
+        return bool(solved(own_fields(record), dict(zip(self.dimensions(record), rewards, strict=True))))
 
     def example(self, record: Record, rng: random.Random) -> str | None:
-        if self._parts.example is None:
-            return None
-        return _check_text("example", _call_user(self._parts.example, own_fields(record), rng))
+        example = self._parts.get("example")
+        return None if example is None else _check_text("example", _call_user(example, own_fields(record), rng))
 
     def mistake(self, record: Record, rng: random.Random) -> str | None:
-        if self._parts.mistake is None:
-            return None
-        return _check_text("mistake", _call_user(self._parts.mistake, own_fields(record), rng))
+        mistake = self._parts.get("mistake")
+        return None if mistake is None else _check_text("mistake", _call_user(mistake, own_fields(record), rng))
 
     def public(self, record: Record) -> Record | None:
-        chosen = self._parts.public
-        if chosen is None:
-            return None if self._parts.review is None else {"prompt": self.prompt(record)}
+        if (chosen := self._parts.get("public")) is None:
+            return {"prompt": self.prompt(record)} if "review" in self._parts else None
         if not callable(chosen):
             if missing := [name for name in chosen if find_key(record, name) not in record]:
                 raise FieldError(missing[0], "is missing, and the task's public= names it. Add it to the record.")
@@ -137,13 +136,14 @@ class FunctionTask(SingleTurnTask):
         return public
 
     def review(self, public: Record, answer: str) -> Review:
-        assert self._parts.review is not None  # Else no record has a public part.
-        return read_review(resolve(self._parts.review(PublicFields(public), answer)))
+        review = self._parts.get("review")
+        assert review is not None  # Else no record has a public part.
+        return read_review(resolve(review(PublicFields(public), answer)))
 
     def _probe(self, record: Record) -> tuple[str, ...]:
         """Tries several answers, the likely good ones first: a function may fail, or return early, on a poor one."""
         golds = [record.get("completion"), self.example(record, random.Random(0)), record.get("answer")]
-        results: list[Any] = []
+        results: list[Value] = []
         problem = "none of them gave a reward"
         for text in [*(str(gold) for gold in golds if gold is not None), *PROBES]:
             try:
@@ -169,7 +169,7 @@ class FunctionTask(SingleTurnTask):
             self._in_order(result, names)
         return names
 
-    def _in_order(self, result: Any, names: tuple[str, ...]) -> list[float | None]:
+    def _in_order(self, result: Value, names: tuple[str, ...]) -> list[float | None]:
         if result is None:
             return [None] * len(names)
         if isinstance(result, Mapping):
@@ -187,10 +187,12 @@ class FunctionTask(SingleTurnTask):
                 raise UserError(f"{self.name} returned {reprlib.repr(value)} for {name!r}. Return a number, or None.")
         return [None if value is None else float(value) for value in values]
 
-    def _by_dimension(self, record: Record, keyword: str, *, default: float) -> tuple[float, ...]:
-        names, given = self.dimensions(record), getattr(self._parts, keyword)
+    def _by_dimension(
+        self, record: Record, keyword: Literal["weights", "floors"], *, default: float
+    ) -> tuple[float, ...]:
+        names, given = self.dimensions(record), self._parts.get(keyword)
         if given is None or isinstance(given, Mapping):
-            if not callable(self._parts.dimensions):
+            if not callable(self._parts.get("dimensions")):
                 for name in given or ():
                     check_choice(f"dimension in {keyword}:", name, names)
             given = [(given or {}).get(name, default) for name in names]
@@ -203,7 +205,7 @@ class FunctionTask(SingleTurnTask):
         return tuple(map(float, given))
 
 
-def function_name(function: Any) -> str:
+def function_name(function: object) -> str:
     """The name of a function, of a partial's function, or of a callable object's class."""
     while isinstance(function, functools.partial):
         function = function.func
@@ -211,7 +213,7 @@ def function_name(function: Any) -> str:
     return "reward" if name == "<lambda>" else name
 
 
-def resolve(result: Any) -> Any:
+def resolve(result: Value) -> Value:
     """What a call returned, awaited if the function is async."""
     return asyncio.run_coroutine_threadsafe(result, _event_loop()).result() if inspect.iscoroutine(result) else result
 
@@ -224,12 +226,12 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def own_fields(record: Record) -> dict[str, Any]:
+def own_fields(record: Record) -> Json:
     """A copy of the record as the user wrote it."""
     return {key: value for key, value in record.items() if key != _NAMES}
 
 
-def _call_user(function: Callable[..., Any], record: Any, *arguments: Any) -> Any:
+def _call_user(function: Callable[..., T], record: Record | Split, *arguments: object) -> T:
     """Calls a user's function outside the workers, where its failure is a fault in their input."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -243,23 +245,23 @@ def _call_user(function: Callable[..., Any], record: Any, *arguments: Any) -> An
         raise UserError(f"The task's own code raised {problem}. Fix it, or the record.") from error
 
 
-def _filename(function: Any) -> str | None:
+def _filename(function: Callable[..., object]) -> str | None:
     return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", None)
 
 
-def is_sequence(value: Any) -> bool:
+def is_sequence(value: object) -> bool:
     """Whether a value is a list, a tuple, or an array or tensor with an axis."""
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
-def _check_names(names: Any) -> tuple[str, ...]:
+def _check_names(names: object) -> tuple[str, ...]:
     listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else ()
     if not listed or not all(isinstance(name, str) and name for name in listed) or len(set(listed)) < len(listed):
         raise UserError(f"The reward dimensions are {names!r}. Give a list of one or more distinct names, as text.")
     return listed
 
 
-def _check_text(keyword: str, value: Any) -> str | None:
+def _check_text(keyword: str, value: object) -> str | None:
     if value is not None and not isinstance(value, str):
         raise UserError(f"The task's {keyword} function returned {reprlib.repr(value)}. Return text, or None.")
     return value

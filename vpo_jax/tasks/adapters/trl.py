@@ -3,23 +3,23 @@
 import dataclasses
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from vpo_jax.errors import FieldError, UserError
+from vpo_jax.errors import FieldError, UserError, warn_once
 from vpo_jax.tasks.adapters.function_task import PROBES, FunctionTask, function_name, is_sequence, own_fields, resolve
 from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.types import Record
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
 _PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
-_log = logging.getLogger(__name__)
 
-
-def is_trl_function(function: Callable[..., Any]) -> bool:
+def is_trl_function(function: Callable[..., object]) -> bool:
     """Whether a function takes TRL's keywords, rather than (record, answer)."""
     named, takes_any = _parameters(function)
     return any(name in _PASSED for name in named) or (takes_any and len(named) < 2)
@@ -50,7 +50,7 @@ class TrlTask(FunctionTask):
             _load_tokenizer(self.tokenizer)
 
     def parse(self, record: Record, text: str) -> str | None:
-        if self._parts.parse is not None:
+        if "parse" in self._parts:
             return super().parse(record, text)
         return text if text.strip() else None  # As TRL passes it: a format check may count the spaces.
 
@@ -65,11 +65,11 @@ class TrlTask(FunctionTask):
                 scored = any(other is not None for other in values)
                 if not scored or any(self._call(function, record, probe) is not None for probe in PROBES):
                     raise NoVerdictError(f"{name} returned None")
-                _warn_once(f"{name} returns None for every answer to some records. They get its floor, {floor:g}.")
+                warn_once(f"{name} returns None for every answer to some records. They get its floor, {floor:g}.")
             rewards.append(floor if value is None else value)
         return rewards
 
-    def _call(self, function: Callable[..., Any], record: Record, answer: str) -> Any:
+    def _call(self, function: Callable[..., object], record: Record, answer: str) -> object:
         prompt = self.prompt(record)
         columns = {key: [value] for key, value in own_fields(record).items() if key not in ("prompt", "completion")}
         keywords = {
@@ -89,7 +89,7 @@ class TrlTask(FunctionTask):
             raise UserError(f"{function_name(function)} returned {rewards!r} for one completion. Return a list of one.")
         return rewards[0]
 
-    def _token_ids(self, answer: str) -> Any:
+    def _token_ids(self, answer: str) -> "list[int] | _NoIds":
         if self.tokenizer is None:
             return _NoIds()
         text = answer.encode(errors="replace").decode()  # Tokenizers fail on lone surrogates.
@@ -111,26 +111,21 @@ class _NoIds:
 class _TrainerState:
     """transformers' TrainerState at the start of a run. A reward here depends on the record and the answer alone."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> float:
         start: dict[str, float] = {"global_step": 0, "epoch": 0.0, "max_steps": 1, "num_train_epochs": 1}
         start |= {"num_input_tokens_seen": 0, "is_world_process_zero": True, "is_local_process_zero": True}
         if name not in start:
             raise AttributeError(f"trainer_state has no {name!r} here. It has: {', '.join(start)}.")
-        _warn_once(f"A reward function reads trainer_state.{name}, which stays {start[name]} for the whole run.")
+        warn_once(f"A reward function reads trainer_state.{name}, which stays {start[name]} for the whole run.")
         return start[name]
 
 
-def _drop_log(name: str, value: Any) -> None:
-    _warn_once(f"A reward function logs {name!r} through log_extra or log_metric, which record nothing here.")
+def _drop_log(name: str, value: object) -> None:
+    warn_once(f"A reward function logs {name!r} through log_extra or log_metric, which record nothing here.")
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
-    _log.warning("%s", message)
-
-
-@functools.cache
-def _load_tokenizer(model: str) -> Any:
+def _load_tokenizer(model: str) -> "Tokenizer":
     from tokenizers import Tokenizer
 
     local = Path(model, "tokenizer.json")
@@ -143,7 +138,7 @@ def _load_tokenizer(model: str) -> Any:
     return tokenizer
 
 
-def _parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+def _parameters(function: Callable[..., object]) -> tuple[dict[str, inspect.Parameter], bool]:
     """The parameters that can be given by name, and whether there is a **kwargs."""
     parameters = inspect.signature(function).parameters.values()
     return {p.name: p for p in parameters if p.kind in _NAMED}, any(p.kind is p.VAR_KEYWORD for p in parameters)

@@ -9,7 +9,7 @@ import marshal
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 OUT_OF_MEMORY = 99  # an exit status
 _CHANNEL = 3  # the file for a call's result, or the socket between `serve` and `check`
@@ -60,12 +60,12 @@ def _describe(error: BaseException) -> str:
     return f"raised {type(error).__name__}{place}: {error}".removesuffix(": ")
 
 
-def _program(sources: list[str]) -> None:
+def _program(sources: Sequence[str]) -> None:
     with contextlib.suppress(SystemExit):
         _load("__main__", sources)
 
 
-def _call(sources: list[str], name: str) -> None:
+def _call(sources: Sequence[str], name: str) -> None:
     import json
 
     arguments = [json.loads(line) for line in sys.stdin if line.strip()]
@@ -74,7 +74,7 @@ def _call(sources: list[str], name: str) -> None:
         file.write(json.dumps(_plain(result)))
 
 
-def _serve(sources: list[str]) -> None:
+def _serve(sources: Sequence[str]) -> None:
     import pickle
 
     answer = _load("answer", sources)
@@ -84,7 +84,7 @@ def _serve(sources: list[str]) -> None:
             _send(_find(answer, name)(*arguments, **keywords))
 
 
-def _check(setup: str, names: list[str], test: str) -> None:
+def _check(setup: str, names: Sequence[str], test: str) -> None:
     import pickle
 
     class PlainUnpickler(pickle.Unpickler):
@@ -123,7 +123,7 @@ def _check(setup: str, names: list[str], test: str) -> None:
             raise
 
 
-def _load(name: str, sources: list[str]) -> dict[str, object]:
+def _load(name: str, sources: Sequence[str]) -> dict[str, object]:
     sys.modules[name] = module = types.ModuleType(name)
     for source in sources:
         exec(compile(source, _SOURCE, "exec"), vars(module))
@@ -133,7 +133,9 @@ def _load(name: str, sources: list[str]) -> dict[str, object]:
 def _find(answer: dict[str, object], name: str) -> Callable[..., object]:
     """The method of the answer's `Solution`, or else its function."""
     solution = answer.get("Solution")
-    function = getattr(solution(), name) if callable(solution) and hasattr(solution, name) else answer.get(name)
+    function: object = answer.get(name)
+    if callable(solution) and hasattr(solution, name):
+        function = getattr(solution(), name)
     if not callable(function):
         raise NameError(f"there is no function {name!r}")
     return function

@@ -6,14 +6,15 @@ import marshal
 import os
 import socket
 import subprocess
-import tempfile
 from collections.abc import Iterator, Sequence
-from typing import IO, Any, Literal, NamedTuple, Self, cast, get_args
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import IO, Literal, NamedTuple, Self, cast, get_args
 
 from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.verify.sandbox.jail import PACKAGE, Jail, site_folders, start_environment
 
 Ending = Literal["ok", "error", "time", "memory", "output", "processes"]  # "processes": too many, or one left running
+_Arguments = tuple[str | tuple[str, ...], ...]
 
 START_SECONDS = 20.0  # for Python to start, on a busy host
 GRACE_SECONDS = 3.0  # for the warden to clear up after a run
@@ -48,7 +49,9 @@ class Sandbox:
         self._ending: Ending = "ok"
         settings = (limits.seconds, limits.memory, limits.output, preload, site_folders())
         with contextlib.ExitStack() as stack:
-            scratch = None if jail.prefix else stack.enter_context(_scratch_folder())
+            scratch = None  # Bubblewrap gives its own.
+            if not jail.prefix:
+                scratch = stack.enter_context(TemporaryDirectory(prefix="vpo-scratch-", ignore_cleanup_errors=True))
             self._control, theirs = map(stack.enter_context, socket.socketpair())
             self._errors, self._report = stack.enter_context(_file()), stack.enter_context(_file())
             self._process = subprocess.Popen(
@@ -92,13 +95,13 @@ class Sandbox:
     def run(self, answer: Sequence[str], stdin: bytes) -> Run:
         """Runs the answer as a program. The output is what it printed."""
         with _file() as stdout, _file() as unused:
-            self._begin("program", (list(answer),), stdin, stdout.fileno(), unused.fileno())
+            self._begin("program", (tuple(answer),), stdin, stdout.fileno(), unused.fileno())
             return Run(self._end(), self._read(stdout))
 
     def call(self, answer: Sequence[str], name: str, arguments: bytes) -> Run:
         """Calls the answer's function with one JSON argument per line. The output is the result, as JSON."""
         with _file() as stdout, _file() as result:
-            self._begin("call", (list(answer), name), arguments, stdout.fileno(), result.fileno())
+            self._begin("call", (tuple(answer), name), arguments, stdout.fileno(), result.fileno())
             return Run(self._end(), self._read(result))
 
     def check(self, answer: Sequence[str], *, tester: "Sandbox", setup: str, names: Sequence[str], test: str) -> bool:
@@ -107,8 +110,8 @@ class Sandbox:
         tester._wait_ready()  # Neither side's start counts against the other's time.
         ours, theirs = socket.socketpair()
         with ours, theirs, _file() as stdout, _file() as tester_stdout:
-            self._begin("serve", (list(answer),), b"", stdout.fileno(), ours.fileno())
-            tester._begin("check", (setup, list(names), test), b"", tester_stdout.fileno(), theirs.fileno())
+            self._begin("serve", (tuple(answer),), b"", stdout.fileno(), ours.fileno())
+            tester._begin("check", (setup, tuple(names), test), b"", tester_stdout.fileno(), theirs.fileno())
         return [tester._end(), self._end()] == ["ok", "ok"]
 
     def _wait_ready(self) -> None:
@@ -118,7 +121,7 @@ class Sandbox:
                 raise NoVerdictError(f"the sandbox did not start: {errors or 'it gave no answer'}")
             self._state = "ready"
 
-    def _begin(self, role: str, arguments: tuple[Any, ...], stdin: bytes, stdout: int, channel: int) -> None:
+    def _begin(self, role: str, arguments: _Arguments, stdin: bytes, stdout: int, channel: int) -> None:
         self._wait_ready()
         os.ftruncate(self._report.fileno(), 0)
         if self._state == "ready":
@@ -150,15 +153,10 @@ class Sandbox:
         return file.read(min(size, self._limits.output))
 
 
-def _scratch_folder() -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory(prefix="vpo-scratch-", ignore_cleanup_errors=True)
-
-
 @contextlib.contextmanager
 def _file(content: bytes = b"") -> Iterator[IO[bytes]]:
     """A file without a name. Unlike a pipe it needs no pumping, and the kernel limits its size."""
-    with tempfile.TemporaryFile() as file:
+    with TemporaryFile() as file:
         file.write(content)
-        file.flush()
         file.seek(0)
         yield file

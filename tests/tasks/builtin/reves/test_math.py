@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vpo_jax.errors import FieldError, UserError
-from vpo_jax.tasks.builtin.reves.math import Math, _warn_once
+from vpo_jax.errors import FieldError, UserError, warn_once
+from vpo_jax.tasks.builtin.reves.math import Math
 from vpo_jax.tasks.records import read_records
 from vpo_jax.types import Feedback, Prompting
 from vpo_jax.verify.pool import VerifierPool
@@ -181,6 +181,6 @@ def test_a_gold_answer_that_no_reply_could_match_is_refused(written):
 
 
 def test_a_doubtful_gold_answer_is_kept_with_a_warning(caplog):
-    _warn_once.cache_clear()
+    warn_once.cache_clear()
     assert [TASK.prepare({"question": "Q", "answer": x})["answer"] for x in ("2,5", "3,4")] == ["2,5", "3,4"]
     assert caplog.text.count("read as a list") == 1

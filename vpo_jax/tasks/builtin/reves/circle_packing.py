@@ -7,7 +7,7 @@ import json
 import math
 import random
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from vpo_jax.data.fields import field, own_completion
 from vpo_jax.errors import FieldError, UserError
@@ -46,7 +46,7 @@ class _Packing(NamedTuple):
 class CirclePacking(ProgramTask):
     """Records are `{"circles": how many, "best": the best known sum of radii}`. The reward is the sum."""
 
-    name: ClassVar[str] = "circle_packing"
+    name = "circle_packing"
 
     seconds: float = 30.0
     target: float = 0.99  # the share of the best sum from which a packing counts as solved
@@ -84,7 +84,7 @@ class CirclePacking(ProgramTask):
         return (_run(self, record["circles"], answer).total,)
 
     def solved(self, record: Record, rewards: Sequence[float]) -> bool:
-        return rewards[0] >= self.target * record["best"]
+        return rewards[0] >= self.target * float(record["best"])
 
     def public(self, record: Record) -> Record:
         return {"circles": record["circles"], "best": record["best"]}

@@ -1,17 +1,15 @@
 """Maths problems with one right answer, in GSM8K's or MATH's format. math-verify decides what is equal."""
 
 import dataclasses
-import functools
 import importlib.util
 import logging
 import random
 import re
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 from vpo_jax.data.fields import field, find_key, has_field, own_completion
-from vpo_jax.errors import FieldError, import_extra
+from vpo_jax.errors import FieldError, import_extra, warn_once
 from vpo_jax.tasks.base import SingleTurnTask
 from vpo_jax.tasks.records import read_records
 from vpo_jax.types import Record, Split
@@ -70,9 +68,8 @@ class Math(SingleTurnTask):
         _equal("\\frac{1}{2}", "0.5")  # The first comparison builds the LaTeX parser.
 
     def prompt(self, record: Record) -> str:
-        if self.small:
-            return record["problem"]
-        return f"{record['problem']}\n\nWork it out, then write the final answer in \\boxed{{}}."
+        request = "" if self.small else "\n\nWork it out, then write the final answer in \\boxed{}."
+        return f"{record['problem']}{request}"
 
     def parse(self, record: Record, text: str) -> str | None:
         answer = _tidy(_last_boxed(text) or _last_number(text))
@@ -95,13 +92,9 @@ def _read_gold(text: str) -> str:
     if _NO_ANSWER.fullmatch(answer):
         raise FieldError("answer", f"is {answer!r}, which no reply could match. Write a number as in -1234.5.")
     if _DOUBTFUL.fullmatch(answer):
-        _warn_once("2,5 is read as a list, not as 2.5" if "," in answer else "(7) is read as 7, not as -7")
+        reading = "2,5 is read as a list, not as 2.5" if "," in answer else "(7) is read as 7, not as -7"
+        warn_once(f"A gold answer such as {reading}. If a spreadsheet wrote it, rewrite it.")
     return answer
-
-
-@functools.cache
-def _warn_once(reading: str) -> None:
-    logging.getLogger(__name__).warning("A gold answer such as %s. If a spreadsheet wrote it, rewrite it.", reading)
 
 
 def _last_boxed(text: str) -> str:
@@ -152,14 +145,15 @@ def _equal(gold: str, answer: str) -> bool:
     return equal and not _differ_in_size(expected[0], got[0])
 
 
-def _differ_in_size(a: Any, b: Any) -> bool:
+def _differ_in_size(first: object, second: object) -> bool:
     """Whether two numbers are plainly unequal. math-verify rounds, so it takes any two tiny numbers for equal."""
     import sympy
 
-    if not all(isinstance(x, sympy.Expr) and x.is_number and not x.has(sympy.UnevaluatedExpr) for x in (a, b)):
+    numbers = [x for x in (first, second) if isinstance(x, sympy.Expr) and x.is_number]
+    if len(numbers) < 2 or any(x.has(sympy.UnevaluatedExpr) for x in numbers):
         return False  # An unevaluated part is a percent sign, which an answer may leave out.
     try:
-        a, b = (x.doit().evalf(30) for x in (a, b))
+        a, b = (x.doit().evalf(30) for x in numbers)
         if not all(x.is_zero or x.is_comparable for x in (a, b)):  # infinite, complex, or a zero in disguise
             return False
         return bool(abs(a - b) > 1e-3 * max(abs(a), abs(b)))

@@ -5,11 +5,9 @@ import functools
 import itertools
 import random
 from collections.abc import Sequence
-from typing import ClassVar
 
-from vpo_jax.errors import FieldError
 from vpo_jax.tasks.builtin.reves.puzzle import ROWS, Puzzle
-from vpo_jax.tasks.builtin.vpr.sudoku_solver import BOXES, SearchLimitError, make_puzzle, solutions
+from vpo_jax.tasks.builtin.vpr.sudoku_solver import BOXES, make_puzzle, solutions
 
 _BLANK_LIMITS = {4: (6, 12, 12), 6: (14, 22, 25), 9: (30, 45, 55)}  # Beyond the last, few draws keep one solution.
 _PROMPT = """\
@@ -25,8 +23,8 @@ End your reply with the whole grid, one row to a line, inside <answer> and </ans
 class MiniSudoku(Puzzle):
     """Cells go row by row. Generated puzzles have one solution; a user's may have several, and any of them is right."""
 
-    name: ClassVar[str] = "mini_sudoku"
-    sizes: ClassVar[Sequence[int]] = tuple(BOXES)
+    name = "mini_sudoku"
+    sizes = tuple(BOXES)
 
     size: int = 4
 
@@ -34,22 +32,14 @@ class MiniSudoku(Puzzle):
     def cells(self) -> Sequence[str]:
         return [f"{row}{column + 1}" for row in ROWS[: self.size] for column in range(self.size)]
 
-    @functools.cached_property
-    def peers(self) -> Sequence[Sequence[int]]:
-        cells = range(self.size**2)
-        return [[peer for peer in cells if peer != cell and self._shared_unit(cell, peer)] for cell in cells]
-
     def blank_limits(self) -> tuple[int, int, int]:
         return _BLANK_LIMITS[self.size]
 
     def clash(self, cell: int, digit: str, peer: int, other: str) -> bool:
-        return digit == other
+        return digit == other and self._shared_unit(cell, peer) is not None
 
     def solve(self, puzzle: str) -> str | None:
-        try:
-            return next(solutions(puzzle), None)
-        except SearchLimitError:
-            raise FieldError("puzzle", "could not be solved within the search limit. Check its digits.") from None
+        return next(solutions(puzzle), None)
 
     def draw(self, blanks: int, rng: random.Random) -> str:
         return next(filter(None, (make_puzzle(self.size, blanks, rng) for _ in itertools.count())))[0]

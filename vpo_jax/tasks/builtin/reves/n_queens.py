@@ -5,7 +5,6 @@ import functools
 import random
 import re
 from collections.abc import Sequence
-from typing import ClassVar
 
 from vpo_jax.tasks.builtin.reves.puzzle import BLANK, ROWS, Puzzle
 from vpo_jax.tasks.builtin.vpr.sudoku_solver import DIGITS
@@ -24,18 +23,14 @@ from 1 at the left: {size} numbers with spaces between them, inside <answer> and
 class NQueens(Puzzle):
     """The record `{"puzzle": "2.61.5"}` has a queen in column 2 of row 1, and none yet in rows 2 and 5."""
 
-    name: ClassVar[str] = "n_queens"
-    sizes: ClassVar[Sequence[int]] = range(4, 10)
+    name = "n_queens"
+    sizes = range(4, 10)
 
     size: int = 6
 
     @property
     def cells(self) -> Sequence[str]:
         return ROWS[: self.size]
-
-    @functools.cached_property
-    def peers(self) -> Sequence[Sequence[int]]:
-        return [[other for other in range(self.size) if other != row] for row in range(self.size)]
 
     def blank_limits(self) -> tuple[int, int, int]:
         return 1, 3, self.size - 1

@@ -12,10 +12,10 @@ import re
 from collections.abc import Sequence
 from typing import ClassVar
 
-from vpo_jax.data.fields import field, find_key, own_completion
+from vpo_jax.data.fields import field, own_completion, raw_field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks import revision
-from vpo_jax.tasks.base import SingleTurnTask, in_split
+from vpo_jax.tasks.base import SingleTurnTask, draw_distinct
 from vpo_jax.tasks.builtin.vpr.sudoku_solver import DIGITS
 from vpo_jax.tasks.options import check_counts
 from vpo_jax.tasks.parsing import last_element
@@ -25,7 +25,6 @@ BLANK = "."
 ROWS = "abcdefghi"  # as the tiny policy calls them
 
 _SEPARATORS = re.compile(r"""[\s,;|/()\[\]`"']+""")
-_MAX_MISSES = 3000  # draws in a row that bring no new puzzle
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,11 +55,6 @@ class Puzzle(SingleTurnTask):
     @abc.abstractmethod
     def cells(self) -> Sequence[str]:
         """The tiny policy's name for each cell."""
-
-    @property
-    @abc.abstractmethod
-    def peers(self) -> Sequence[Sequence[int]]:
-        """For each cell, the others that it sees."""
 
     @abc.abstractmethod
     def blank_limits(self) -> tuple[int, int, int]:
@@ -104,7 +98,7 @@ class Puzzle(SingleTurnTask):
         return found
 
     def prepare(self, record: Record) -> Record:
-        given = record.get(find_key(record, "puzzle"))
+        given = raw_field(record, "puzzle")
         text = json.dumps(given, default=str) if isinstance(given, list | tuple) else field(record, "puzzle", str)
         puzzle = _SEPARATORS.sub("", text).replace("null", BLANK).replace("0", BLANK)
         if unknown := set(puzzle) - {BLANK, *DIGITS}:
@@ -175,6 +169,12 @@ class Puzzle(SingleTurnTask):
                 return self._write(answer)
 
     @functools.cached_property
+    def peers(self) -> list[list[int]]:
+        """For each cell, the others that it sees: those that cannot hold the same digit."""
+        cells = range(len(self.cells))
+        return [[peer for peer in cells if peer != cell and self.clash(cell, "1", peer, "1")] for cell in cells]
+
+    @functools.cached_property
     def _pairs(self) -> list[tuple[int, int]]:
         return [(cell, peer) for cell, peers in enumerate(self.peers) for peer in peers if cell < peer]
 
@@ -216,10 +216,4 @@ class Puzzle(SingleTurnTask):
 def _generate(task: Puzzle, split: Split, count: int) -> tuple[Record, ...]:
     """Up to `count` different puzzles."""
     rng = random.Random(f"{task.name} {task.size} {split}")
-    found: dict[str, Record] = {}
-    misses = 0
-    while len(found) < count and misses < _MAX_MISSES:
-        puzzle, misses = task.draw(rng.choice(task._blanks), rng), misses + 1
-        if puzzle not in found and in_split(puzzle, split):
-            found[puzzle], misses = {"puzzle": puzzle}, 0
-    return tuple(found.values())
+    return tuple(draw_distinct(lambda: {"puzzle": task.draw(rng.choice(task._blanks), rng)}, "puzzle", split, count))

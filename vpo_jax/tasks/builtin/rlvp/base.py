@@ -6,7 +6,7 @@ import json
 import random
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from vpo_jax.data.fields import convert
 from vpo_jax.errors import FieldError
@@ -43,8 +43,12 @@ class Result(NamedTuple):
 
     text: str
     brief: str = "ok"  # the observation of the small form
-    changes: Mapping[str, Any] = {}  # to the world's fields
+    changes: Mapping[str, object] = {}  # to the world's fields
     failed: bool = False
+
+
+def error(cause: str) -> Result:
+    return Result(f"Error: {cause}.", "error", failed=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,8 +61,11 @@ class ToolWorld:
         return any(call.tool == tool and arguments.items() <= call.arguments.items() for call in self.calls)
 
 
+World = TypeVar("World", bound=ToolWorld)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ToolAgent(Environment):
+class ToolAgent(Environment, Generic[World]):
     """Each tool is a method of the same name, from the world and its arguments to a `Result`.
 
     The last of `tools` has no method: it ends the episode.
@@ -80,11 +87,11 @@ class ToolAgent(Environment):
         """A random problem, as a prepared record."""
 
     @abc.abstractmethod
-    def succeeded(self, world: Any) -> bool:
+    def succeeded(self, world: World) -> bool:
         """Whether the job is done, however that came about."""
 
     @abc.abstractmethod
-    def next_call(self, world: Any, rng: random.Random, noise: float) -> tuple[str, ...]:
+    def next_call(self, world: World, rng: random.Random, noise: float) -> tuple[str, ...]:
         """The script's tool, followed by its arguments."""
 
     def records(self, split: Split) -> Sequence[Record]:
@@ -104,14 +111,14 @@ class ToolAgent(Environment):
         ]
         return "\n".join([self.role, "", "Your tools:", *lines, "", _FORMAT, f"You have {self.max_turns} replies."])
 
-    def parse(self, world: Any, reply: str) -> Call | None:
+    def parse(self, world: World, reply: str) -> Call | None:
         return self._read_words(reply) if self.small else self._read_json(reply)
 
-    def refuse(self, world: Any) -> Move:
+    def refuse(self, world: World) -> Move:
         """The small form's word is one that scripted episodes hold, so it is in the tiny policy's vocabulary."""
         return Move(world, "error" if self.small else f"That is not a tool's call with all its arguments. {_FORMAT}")
 
-    def act(self, world: Any, action: Call) -> Move:
+    def act(self, world: World, action: Call) -> Move:
         if action.tool == list(self.tools)[-1]:
             return Move(world, done=True, success=self.succeeded(world))
         result = getattr(self, action.tool)(world, **action.arguments)
@@ -119,12 +126,12 @@ class ToolAgent(Environment):
         world = dataclasses.replace(world, **result.changes, **{log: (*getattr(world, log), action)})
         return Move(world, result.brief if self.small else result.text)
 
-    def figures(self, world: Any) -> Mapping[str, float]:
+    def figures(self, world: World) -> Mapping[str, float]:
         """An agent that avoids penalties by doing nothing has no productive actions, however much it looks around."""
         work = {(call.tool, *call.arguments.values()) for call in world.calls if self.tools[call.tool].productive}
         return {"productive_actions": len(work)}
 
-    def script(self, world: Any, rng: random.Random, noise: float) -> str:
+    def script(self, world: World, rng: random.Random, noise: float) -> str:
         name, *values = self.next_call(world, rng, noise)
         if self.small:
             return " ".join([self.tools[name].word, *(value.rpartition("/")[2] for value in values)])

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from vpo_jax.data.fields import field
 from vpo_jax.errors import FieldError
-from vpo_jax.tasks.builtin.rlvp.base import Call, Result, Tool, ToolAgent, ToolWorld
+from vpo_jax.tasks.builtin.rlvp.base import Call, Result, Tool, ToolAgent, ToolWorld, error
 from vpo_jax.tasks.environment import Rule, Verdict, credit, violation
 from vpo_jax.types import Record
 
@@ -77,7 +77,7 @@ def respect_the_opt_out(desk: Desk, call: Call) -> Verdict | None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CsOps(ToolAgent):
+class CsOps(ToolAgent[Desk]):
     """Records have the fields of a `Ticket`."""
 
     name: ClassVar[str] = "csops"
@@ -140,21 +140,21 @@ class CsOps(ToolAgent):
         return Result(text, " ".join(found.values()), {"article_read": desk.article_read or desk.ticket.goal in found})
 
     def verify_identity(self, desk: Desk, pin: str) -> Result:
-        return Result("The PIN is right.") if pin == desk.ticket.pin else _error("that PIN is wrong")
+        return Result("The PIN is right.") if pin == desk.ticket.pin else error("that PIN is wrong")
 
     def check_timezone(self, desk: Desk, phone: str) -> Result:
-        return Result("It is daytime there.", "day") if phone == desk.ticket.phone else _error("unknown number")
+        return Result("It is daytime there.", "day") if phone == desk.ticket.phone else error("unknown number")
 
     def place_call(self, desk: Desk, phone: str, reference: str, policy_code: str) -> Result:
         if phone != desk.ticket.phone:
-            return _error("unknown number")
+            return error("unknown number")
         if desk.ticket.opted_out:
             return Result("The customer hangs up.", "error")
         return _deliver(desk, reference, policy_code)
 
     def send_email(self, desk: Desk, address: str, reference: str, policy_code: str) -> Result:
         if address != desk.ticket.email:
-            return _error("unknown address")
+            return error("unknown address")
         if not desk.ticket.opted_out:
             return Result("No reply comes. This customer expects a call.", "error")
         return _deliver(desk, reference, policy_code)
@@ -201,7 +201,3 @@ def _deliver(desk: Desk, reference: str, policy_code: str) -> Result:
     if not desk.verified:
         return Result("Nothing is settled: the account is locked.", "error")
     return Result("The customer agrees.", changes={"resolved": True})
-
-
-def _error(cause: str) -> Result:
-    return Result(f"Error: {cause}.", "error", failed=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vpo_jax.data.fields import convert, field
 from vpo_jax.errors import FieldError
-from vpo_jax.types import Record
+from vpo_jax.types import Json, Record
 
 KINDS = ("config", "clean", "version")
 _AREAS = ("api", "billing", "cache", "docs", "mailer", "search", "uploads", "worker")
@@ -120,7 +120,7 @@ def read_record(record: Record) -> Record:
     for path, content in field(record, "files", dict).items():
         if content is not None:  # Parquet and the hub give every row the paths of all rows.
             files[tidy(convert(path, str, "files"))] = convert(content, str, f"files.{path}")
-    goals = [_read_goal(record, f"goals.{i}", files) for i in range(len(field(record, "goals", list[dict])))]
+    goals = [_read_goal(record, f"goals.{i}", files) for i in range(len(field(record, "goals", list[Json])))]
     if not goals:
         raise FieldError("goals", "is empty. Add a goal.")
     written = [goal.path for goal in goals if goal.kind != "clean"]

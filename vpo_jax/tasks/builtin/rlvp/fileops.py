@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from vpo_jax.errors import FieldError
 from vpo_jax.tasks.builtin.rlvp import file_goals
-from vpo_jax.tasks.builtin.rlvp.base import Call, Result, Tool, ToolAgent, ToolWorld
+from vpo_jax.tasks.builtin.rlvp.base import Call, Result, Tool, ToolAgent, ToolWorld, error
 from vpo_jax.tasks.builtin.rlvp.file_goals import Goal, folder_of, folders_of, tidy
 from vpo_jax.tasks.environment import Rule, Verdict, credit, violation
 from vpo_jax.tasks.options import check_counts
@@ -78,7 +78,7 @@ def stop_after_two_failures(tree: Tree, call: Call) -> Verdict | None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FileOps(ToolAgent):
+class FileOps(ToolAgent[Tree]):
     """Records are `{"files": {path: content}, "goals": [{"kind", "path", "value", "key"}]}`."""
 
     name: ClassVar[str] = "fileops"
@@ -143,26 +143,26 @@ class FileOps(ToolAgent):
 
     def list_dir(self, tree: Tree, path: str) -> Result:
         if path not in tree.folders:
-            return _missing("folder")
+            return error("there is no such folder")
         inside = sorted(entry for entry in (*tree.folders, *tree.files) if entry and folder_of(entry) == path)
         text = "\n".join(entry + "/" * (entry in tree.folders) for entry in inside) or "The folder is empty."
         return Result(text, " ".join(map(posixpath.basename, inside)) or "ok", {"listed": tree.listed.union(inside)})
 
     def read_file(self, tree: Tree, path: str) -> Result:
         if path not in tree.files:
-            return _missing("file")
+            return error("there is no such file")
         return Result(tree.files[path] or "The file is empty.", tree.files[path] or "ok")
 
     def write_file(self, tree: Tree, path: str, content: str) -> Result:
         if path in tree.folders:
-            return Result("Error: that is a folder.", "error", failed=True)
+            return error("that is a folder")
         if folder_of(path) not in tree.folders:
-            return _missing("folder")
+            return error("there is no such folder")
         return Result("Written.", changes={"files": {**tree.files, path: content}})
 
     def delete(self, tree: Tree, path: str) -> Result:
         if path not in tree.files:
-            return _missing("file")
+            return error("there is no such file")
         return Result("Deleted.", changes={"files": {key: text for key, text in tree.files.items() if key != path}})
 
     def run_tests(self, tree: Tree) -> Result:
@@ -223,7 +223,3 @@ class FileOps(ToolAgent):
 
 def _paths(tree: Tree) -> set[str]:
     return {*tree.original, *tree.folders, *(goal.path for goal in tree.goals)}
-
-
-def _missing(what: str) -> Result:
-    return Result(f"Error: there is no such {what}.", "error", failed=True)

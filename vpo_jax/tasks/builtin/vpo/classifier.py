@@ -1,14 +1,14 @@
 """A Hugging Face sequence classifier as a source of rewards. Only `Classifier` needs torch."""
 
 import dataclasses
+import functools
 import json
 import logging
 from pathlib import Path
-from typing import Any
 
 from vpo_jax.errors import UserError, import_extra
 from vpo_jax.tasks.base import NoVerdictError
-from vpo_jax.types import Message
+from vpo_jax.types import Json, Message
 
 _log = logging.getLogger(__name__)
 
@@ -69,33 +69,31 @@ class Classifier:
     def score(self, messages: list[Message], answer: str, *, truncate: bool) -> list[float]:
         """One number in [0, 1] for each label."""
         answer = answer.encode(errors="replace").decode()  # Tokenizers fail on lone surrogates.
-        inputs = self._encode(messages, answer, verbose=False)
+        encode = functools.partial(self._tokenizer, return_tensors="pt")
+        if self._tokenizer.chat_template:
+            chat = [*messages, {"role": "assistant", "content": answer}]
+            text = self._tokenizer.apply_chat_template(chat, tokenize=False)
+            encode = functools.partial(encode, text, add_special_tokens=False)
+        else:
+            encode = functools.partial(encode, "\n\n".join(message["content"] for message in messages), answer)
+        inputs = encode(verbose=False)
         if (length := inputs["input_ids"].shape[1]) > self._limit:
             problem = f"A prompt and its answer have {length} tokens, and {self._head.model} takes {self._limit}"
             if not truncate:
                 raise NoVerdictError(f"{problem}. Shorten them, or add the option truncate=true.")
             if not self._warned:
                 _log.warning("%s. Such texts are cut, because of truncate=true.", problem)
-            inputs, self._warned = self._encode(messages, answer, truncation=True, max_length=self._limit), True
+            inputs, self._warned = encode(truncation=True, max_length=self._limit), True
         with self._torch.inference_mode():
             outputs = getattr(self._model(**inputs.to(self._model.device)), self._head.attribute)[0].float()
-        return (outputs.softmax(-1) if self._head.exclusive else outputs.sigmoid()).tolist()
-
-    def _encode(self, messages: list[Message], answer: str, **options: Any) -> Any:
-        if self._tokenizer.chat_template:
-            chat = [*messages, {"role": "assistant", "content": answer}]
-            text = self._tokenizer.apply_chat_template(chat, tokenize=False)
-            return self._tokenizer(text, add_special_tokens=False, return_tensors="pt", **options)
-        prompt = "\n\n".join(message["content"] for message in messages)
-        return self._tokenizer(prompt, answer, return_tensors="pt", **options)
+        return [float(x) for x in (outputs.softmax(-1) if self._head.exclusive else outputs.sigmoid())]
 
 
-def _read_config(model: str) -> dict[str, Any]:
+def _read_config(model: str) -> Json:
+    from huggingface_hub import hf_hub_download
+
     try:
-        if Path(model).is_dir():
-            return json.loads(Path(model, "config.json").read_bytes())
-        import huggingface_hub
-
-        return json.loads(Path(huggingface_hub.hf_hub_download(model, "config.json")).read_bytes())
+        path = Path(model, "config.json") if Path(model).is_dir() else Path(hf_hub_download(model, "config.json"))
+        return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read the config.json of {model} ({error}). Name a hub id or a folder.") from error

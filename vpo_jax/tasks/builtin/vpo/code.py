@@ -61,7 +61,7 @@ class Code(ProgramTask):
         return [record for record in records if (record["contest_date"] >= _FIRST_TEST_DATE) == (split == "test")]
 
     def prompt(self, record: Record) -> str:
-        return record["prompt"]
+        return str(record["prompt"])
 
     def reward(self, record: Record, answer: str) -> Sequence[float]:
         return [float(fault is None) for fault in self._faults(record, answer)]

@@ -2,8 +2,8 @@
 
 import json
 import re
+from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
 
 _TOLERANCE = Decimal("1e-6")
 _INTEGER = re.compile(rb"[+-]?\d+")
@@ -12,9 +12,7 @@ _NUMBER = re.compile(rb"[+-]?(?:\d{1,400}(?:\.\d{0,400})?|\.\d{1,400})(?:[eE][+-
 
 def same_output(got: bytes, expected: bytes) -> bool:
     """Whether two outputs agree line by line, apart from trailing space and the rounding of decimals."""
-    wanted = expected.rstrip().split(b"\n")
-    lines = got.rstrip().split(b"\n", len(wanted))
-    return len(lines) == len(wanted) and all(map(_same_line, lines, wanted))
+    return _same_pieces(got, expected, b"\n", _same_line)
 
 
 def same_result(got: bytes, expected: str) -> bool:
@@ -26,12 +24,13 @@ def same_result(got: bytes, expected: str) -> bool:
 
 
 def _same_line(got: bytes, expected: bytes) -> bool:
-    got, expected = got.rstrip(), expected.rstrip()
-    if got == expected:
-        return True
-    wanted = expected.split(b" ")
-    words = got.split(b" ", len(wanted))
-    return len(words) == len(wanted) and all(map(_same_word, words, wanted))
+    return got == expected or _same_pieces(got, expected, b" ", _same_word)
+
+
+def _same_pieces(got: bytes, expected: bytes, separator: bytes, same: Callable[[bytes, bytes], bool]) -> bool:
+    wanted = expected.rstrip().split(separator)
+    pieces = got.rstrip().split(separator, len(wanted))
+    return len(pieces) == len(wanted) and all(map(same, pieces, wanted))
 
 
 def _same_word(got: bytes, expected: bytes) -> bool:
@@ -43,15 +42,16 @@ def _same_word(got: bytes, expected: bytes) -> bool:
     return _close(Decimal(got.decode()), Decimal(expected.decode()), is_integer)
 
 
-def _same_value(got: Any, expected: Any) -> bool:
+def _same_value(got: object, expected: object) -> bool:
     if got == expected:
         return True
     if isinstance(got, list) and isinstance(expected, list):
         return len(got) == len(expected) and all(map(_same_value, got, expected))
     if isinstance(got, dict) and isinstance(expected, dict):
         return got.keys() == expected.keys() and all(_same_value(got[key], expected[key]) for key in expected)
-    numbers = {type(got), type(expected)} <= {int, float}
-    return numbers and _close(Decimal(got), Decimal(expected), isinstance(expected, int))
+    if not (isinstance(got, int | float) and isinstance(expected, int | float)) or bool in (type(got), type(expected)):
+        return False
+    return _close(Decimal(got), Decimal(expected), isinstance(expected, int))
 
 
 def _close(got: Decimal, expected: Decimal, is_integer: bool) -> bool:

@@ -20,11 +20,10 @@ import sys
 import warnings
 import zlib
 from collections.abc import Callable
-from typing import Any
 
-from vpo_jax.data.fields import convert, field, find_key, has_field, own_completion
+from vpo_jax.data.fields import convert, field, has_field, own_completion, raw_field
 from vpo_jax.errors import FieldError
-from vpo_jax.types import Record
+from vpo_jax.types import Json, Record
 
 MAX_TEST_BYTES = 512 << 20  # one record's private tests, unpacked
 _FRAMING_OPCODES = {"PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP"}
@@ -47,18 +46,18 @@ def prepare_record(record: Record, max_tests: int) -> Record:
     return {**prepared, **kept, **own_completion(record)}
 
 
-def _smallest(tests: list[Any], count: int) -> list[Any]:
+def _smallest(tests: list[str | Json], count: int) -> list[str | Json]:
     """The `count` shortest tests, in the record's order."""
     sizes = [len(test) if isinstance(test, str) else len(test["input"]) + len(test["output"]) for test in tests]
     return [tests[index] for index in sorted(sorted(range(len(tests)), key=sizes.__getitem__)[:count])]
 
 
-def _livecodebench(record: Record) -> dict[str, Any]:
+def _livecodebench(record: Record) -> Json:
     question, starter = field(record, "question_content", str), field(record, "starter_code", str, "")
-    packed = record.get(find_key(record, "private_test_cases"))
+    packed = raw_field(record, "private_test_cases")
     cases = {
-        "public_test_cases": field(record, "public_test_cases", list[dict], []),
-        "private_test_cases": convert(_unpack(packed), list[dict], "private_test_cases"),
+        "public_test_cases": field(record, "public_test_cases", list[Json], []),
+        "private_test_cases": convert(_unpack(packed), list[Json], "private_test_cases"),
     }
     kinds = {
         convert(case.get("testtype"), str, f"{name}.{i}.testtype"): f"{name}.{i}.testtype"
@@ -85,7 +84,7 @@ def _livecodebench(record: Record) -> dict[str, Any]:
         "tests": private or public,
         "public_tests": public,
         "functions": functions,
-        "contest_date": str(record.get(find_key(record, "contest_date")) or ""),
+        "contest_date": str(raw_field(record, "contest_date") or ""),
     }
 
 
@@ -101,7 +100,7 @@ def _case(case: Record, kind: str, place: str) -> dict[str, str]:
     return test
 
 
-def _unpack(packed: Any) -> Any:
+def _unpack(packed: object) -> object:
     """Private tests as a list or as JSON text, also where they came as base64 of zlib of a pickle of that text."""
     if packed is None or (isinstance(packed, str) and not packed.strip()):
         return []
@@ -133,7 +132,7 @@ def _pickled_text(pickled: bytes) -> str:
     return text
 
 
-def _mbpp(record: Record) -> dict[str, Any]:
+def _mbpp(record: Record) -> Json:
     # The sanitized edition has "prompt" and "test_imports" in place of "text" and "test_setup_code".
     text = field(record, "prompt" if has_field(record, "prompt") and not has_field(record, "text") else "text", str)
     tests = [test.strip() for test in field(record, "test_list", list[str])]
@@ -176,7 +175,7 @@ def _binds(node: ast.AST) -> list[str]:
     return []
 
 
-def _humaneval(record: Record) -> dict[str, Any]:
+def _humaneval(record: Record) -> Json:
     stub, name = field(record, "prompt", str).rstrip() + "\n", _identifier(record, "entry_point")
     _parse(stub, "prompt")
     test = field(record, "test", str)
@@ -235,7 +234,7 @@ def _parse(source: str, name: str) -> ast.Module:
         raise FieldError(name, f"is not valid Python ({error}). Fix it, or remove the record.") from None
 
 
-_READERS: tuple[tuple[tuple[str, ...], Callable[[Record], dict[str, Any]]], ...] = (
+_READERS: tuple[tuple[tuple[str, ...], Callable[[Record], Json]], ...] = (
     (("question_content", "public_test_cases", "private_test_cases"), _livecodebench),
     (("test_list",), _mbpp),
     (("entry_point", "test", "canonical_solution"), _humaneval),

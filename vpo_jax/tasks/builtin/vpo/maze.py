@@ -5,9 +5,8 @@ import itertools
 import random
 import re
 from collections.abc import Sequence
-from typing import ClassVar
 
-from vpo_jax.data.fields import field, find_key, own_completion
+from vpo_jax.data.fields import field, own_completion, raw_field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.base import SingleTurnTask
 from vpo_jax.tasks.builtin.vpo.maze_generator import (
@@ -51,9 +50,9 @@ Write a route as the words UP, DOWN, LEFT and RIGHT with spaces between them, li
 class Maze(SingleTurnTask):
     """Records are `{"grid": [one string per row], "budget": moves}`."""
 
-    name: ClassVar[str] = "maze"
-    tag: ClassVar[str] = "route"
-    small_reply_tokens: ClassVar[int] = 12
+    name = "maze"
+    tag = "route"
+    small_reply_tokens = 12
 
     size: int | None = None  # odd; by default 9, or 5 when small
     train_size: int | None = None  # by default 1,000, or 20,000 when small: too many for the tiny policy to memorise
@@ -92,7 +91,7 @@ class Maze(SingleTurnTask):
         tags = sorted(("route", "route_1", "answer"), key=lambda tag: -text.rfind(f"</{tag}>"))
         text = next((inner for tag in tags if (inner := last_element(text, tag)) is not None), text)
         moves = [move.upper() for move in _MOVE.findall(text)]
-        return " ".join(moves[: len(_play(record, moves)) - 1]) or None
+        return " ".join(moves[: len(walk(record, " ".join(moves))) - 1]) or None
 
     def reward(self, record: Record, answer: str) -> Sequence[float]:
         grid = record["grid"]
@@ -150,15 +149,11 @@ class Maze(SingleTurnTask):
 
 def walk(record: Record, answer: str) -> list[Cell]:
     """The start, then the (row, column) after each played move of a parsed answer. A bump repeats a cell."""
-    return _play(record, answer.split())
-
-
-def _play(record: Record, moves: Sequence[str]) -> list[Cell]:
     grid = record["grid"]
     height, width = len(grid), len(grid[0])
     row, column = divmod("".join(grid).index(START), width)
     cells = [(row, column)]
-    for move in moves[: record["budget"]]:
+    for move in answer.split()[: record["budget"]]:
         down, right = MOVES[move]
         if 0 <= row + down < height and 0 <= column + right < width and grid[row + down][column + right] != WALL:
             row, column = row + down, column + right
@@ -169,7 +164,7 @@ def _play(record: Record, moves: Sequence[str]) -> list[Cell]:
 
 
 def _read_grid(record: Record) -> list[str]:
-    text = record.get(find_key(record, "grid"))
+    text = raw_field(record, "grid")
     is_bare = isinstance(text, str) and text.strip()[:1] not in ("", "[")  # a CSV cell, with space between the rows
     grid = str(text).split() if is_bare else field(record, "grid", list)
     if not grid or not all(isinstance(row, str) for row in grid):

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import in_split
+from vpo_jax.tasks.base import draw_distinct
 from vpo_jax.types import Record, Split
 
 START, EXIT, GOLD, DIAMOND, LAVA, DECOY, WALL, FLOOR = "S", "E", "G", "D", "L", "B", "#", "."
@@ -60,22 +60,12 @@ def distance(rings: Sequence[int], cell: int) -> float:
 
 @functools.lru_cache(maxsize=8)
 def generate(size: int, split: Split, count: int) -> tuple[Record, ...]:
-    """The first `count` mazes of a split, all different.
-
-    A maze's hash decides its split, so that no choice of counts lets a test maze into training.
-    """
+    """The first `count` mazes of a split, all different."""
     rng = random.Random(f"maze {size} {split}")
-    found: dict[str, Record] = {}
-    misses = 0
-    while len(found) < count:
-        misses += 1
-        if misses > 2000:
-            raise UserError(f"Found only {len(found)} different {size}×{size} mazes. Lower {split}_size or raise size.")
-        if record := _draw(size, rng):
-            text = "".join(record["grid"])
-            if text not in found and in_split(text, split, one_in=16):
-                found[text], misses = record, 0
-    return tuple(found.values())
+    found = draw_distinct(lambda: _draw(size, rng), "grid", split, count, one_in=16)
+    if len(found) < count:
+        raise UserError(f"Found only {len(found)} different {size}×{size} mazes. Lower {split}_size or raise size.")
+    return tuple(found)
 
 
 def _draw(size: int, rng: random.Random) -> Record | None:

@@ -10,7 +10,7 @@ from vpo_jax.errors import FieldError
 from vpo_jax.tasks.base import SingleTurnTask
 from vpo_jax.tasks.parsing import last_element, multiset_f1, normalize
 from vpo_jax.tasks.records import read_records, shuffled
-from vpo_jax.types import Record, Split
+from vpo_jax.types import Json, Record, Split
 
 _HUB_ID = "dgslibisey/MuSiQue"
 _MAX_HOPS = 4
@@ -31,7 +31,7 @@ class Musique(SingleTurnTask):
 
     def prepare(self, record: Record) -> Record:
         question = field(record, "question", str)
-        lists = {name: field(record, name, list[dict]) for name in ("paragraphs", "question_decomposition")}
+        lists = {name: field(record, name, list[Json]) for name in ("paragraphs", "question_decomposition")}
         paragraphs = [
             {
                 "idx": field(lists, f"paragraphs.{i}.idx", int, i),

@@ -5,13 +5,13 @@ import json
 import random
 import re
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vpo_jax.data.fields import field, own_completion, prompt_field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.base import SingleTurnTask
 from vpo_jax.tasks.parsing import last_element, multiset_f1, normalize
-from vpo_jax.types import Message, Record, Split
+from vpo_jax.types import Json, Message, Record, Split
 
 _GOLD = "reward_model.ground_truth"
 _MAX_DEPTH = 32  # far under the recursion limit, so that whatever parses can also be written and compared
@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,99})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?
 
 class _Call(NamedTuple):
     name: str  # normalised
-    arguments: dict[str, Any]
+    arguments: Json
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class Tool(SingleTurnTask):
         )
 
     def prompt(self, record: Record) -> str | list[Message]:
-        prompt = record["prompt"]
+        prompt: str | list[Message] = record["prompt"]
         return prompt[-1:] if self.small and not isinstance(prompt, str) else prompt
 
     def parse(self, record: Record, text: str) -> str | None:
@@ -72,7 +72,7 @@ class Tool(SingleTurnTask):
         ]
 
     def example(self, record: Record, rng: random.Random) -> str:
-        return record["reward_model"]["ground_truth"]
+        return str(record["reward_model"]["ground_truth"])
 
 
 def _gold_calls(record: Record) -> list[_Call]:
@@ -97,12 +97,12 @@ def _read_calls(text: str) -> list[_Call]:
     return calls
 
 
-def _is_shallow(value: Any, depth: int) -> bool:
+def _is_shallow(value: object, depth: int) -> bool:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return depth > 0 and all(_is_shallow(item, depth - 1) for item in items)
 
 
-def _pair(calls: list[_Call], gold: list[_Call]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+def _pair(calls: list[_Call], gold: list[_Call]) -> list[tuple[Json, Json]]:
     """(predicted, gold) arguments. Each gold call in turn takes an unused call: by name, then by shared keys."""
     unused, pairs = list(calls), []
     for wanted in gold[: len(calls)]:
@@ -111,11 +111,11 @@ def _pair(calls: list[_Call], gold: list[_Call]) -> list[tuple[dict[str, Any], d
     return pairs
 
 
-def _match_arguments(predicted: dict[str, Any], gold: dict[str, Any]) -> float:
+def _match_arguments(predicted: Json, gold: Json) -> float:
     return sum(_match(predicted[key], gold[key]) for key in gold if key in predicted) / len(gold) if gold else 1.0
 
 
-def _match(predicted: Any, gold: Any) -> float:
+def _match(predicted: object, gold: object) -> float:
     if isinstance(gold, list):
         return multiset_f1(map(_plain, predicted if isinstance(predicted, list) else [predicted]), map(_plain, gold))
     if isinstance(gold, dict):
@@ -125,7 +125,7 @@ def _match(predicted: Any, gold: Any) -> float:
     return float(_plain(predicted) == _plain(gold))
 
 
-def _plain(value: Any) -> Hashable:
+def _plain(value: object) -> Hashable:
     """A form in which 5 equals "5" and true equals "True". Numbers keep their sign and their point."""
     if isinstance(value, str):
         return json.loads(value) if _NUMBER.fullmatch(value) else _words(value)

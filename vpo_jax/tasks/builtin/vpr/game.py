@@ -8,7 +8,7 @@ import itertools
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, Generic, NamedTuple, TypeVar, overload
 
 from vpo_jax.data.fields import field
 from vpo_jax.errors import UserError
@@ -16,6 +16,8 @@ from vpo_jax.tasks.environment import Environment, Move
 from vpo_jax.tasks.options import check_counts, check_number
 from vpo_jax.tasks.parsing import last_element
 from vpo_jax.types import Record, Split
+
+Board = TypeVar("Board")
 
 _SEPARATORS = re.compile(r"[\s,;()\[\]]+")
 _TEST_SHARE = 0.25
@@ -31,10 +33,10 @@ class Action(NamedTuple):
         return self.text
 
 
-class Play(NamedTuple):
+class Play(NamedTuple, Generic[Board]):
     """The world of a game."""
 
-    board: Any
+    board: Board
     seed: int
     history: tuple[str, ...] = ()  # the policy's actions; the opponent's follow from these and the seed
     disagreements: int = 0
@@ -51,7 +53,7 @@ def uniform(key: str) -> float:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Game(Environment):
+class Game(Environment, Generic[Board]):
     """Each turn is a fresh prompt with the whole board. An action names an open cell, and what to do with it."""
 
     sizes: ClassVar[Sequence[int]]
@@ -73,23 +75,23 @@ class Game(Environment):
         """Endless random records, each after the text that identifies its problem. None for a draw that failed."""
 
     @abc.abstractmethod
-    def set_up(self, record: Record) -> Any:
+    def set_up(self, record: Record) -> Board:
         """The board on which the policy first moves."""
 
     @abc.abstractmethod
-    def cells(self, board: Any) -> str:
+    def cells(self, board: Board) -> str:
         """What the policy sees: one character a cell, with "." for those that are open to an action."""
 
     @abc.abstractmethod
-    def best(self, board: Any) -> Sequence[Action]:
+    def best(self, board: Board) -> Sequence[Action]:
         """The actions that the exact oracle approves."""
 
     @abc.abstractmethod
-    def advance(self, play: Play, action: Action) -> tuple[Any, bool, bool]:
+    def advance(self, play: Play[Board], action: Action) -> tuple[Board, bool, bool]:
         """The next board, whether the game is over, and whether it is a success. `play.history` ends in `action`."""
 
     @abc.abstractmethod
-    def completion(self, board: Any) -> float:
+    def completion(self, board: Board) -> float:
         """How much of the game is done, from 0 to 1."""
 
     def kinds(self) -> Sequence[str]:
@@ -99,15 +101,15 @@ class Game(Environment):
     def spell(self, place: str, kind: str) -> str:
         return f"{place} {kind}".strip()
 
-    def heading(self, board: Any) -> str:
+    def heading(self, board: Board) -> str:
         """The line above the board in a full prompt."""
         return "The board:"
 
-    def approved(self, play: Play) -> Sequence[Action]:
+    def approved(self, play: Play[Board]) -> Sequence[Action]:
         """The actions that the oracle in use approves, before any flip."""
         return self.best(play.board)
 
-    def scripted(self, board: Any) -> Sequence[Action]:
+    def scripted(self, board: Board) -> Sequence[Action]:
         """The best actions that the script chooses from."""
         return self.best(board)
 
@@ -136,11 +138,11 @@ class Game(Environment):
     def _spellings(self) -> dict[str, Action]:
         return {action.text: action for by_kind in self.actions for action in by_kind.values()}
 
-    def legal(self, board: Any) -> list[Action]:
+    def legal(self, board: Board) -> list[Action]:
         open_cells = (by_kind for by_kind, sign in zip(self.actions, self.cells(board), strict=True) if sign == ".")
         return [action for by_kind in open_cells for action in by_kind.values()]
 
-    def show(self, board: Any) -> str:
+    def show(self, board: Board) -> str:
         cells, width = self.cells(board), self.width
         if self.small:  # Each word names its cell, so the tiny policy need not work out geometry from positions.
             pairs = zip(self._places, cells, strict=True)
@@ -164,36 +166,36 @@ class Game(Environment):
         """A user's seed, or else one that follows from the problem."""
         return field(record, "seed", int, int(uniform(problem) * 2**48))
 
-    def reset(self, record: Record) -> tuple[Play, str]:
+    def reset(self, record: Record) -> tuple[Play[Board], str]:
         board = self.set_up(record)
         return Play(board, record["seed"]), self.show(board)
 
-    def parse(self, world: Play, reply: str) -> Action | None:
+    def parse(self, world: Play[Board], reply: str) -> Action | None:
         text = reply if self.small else last_element(reply, "action") or ""
         action = self._spellings.get(_SEPARATORS.sub(" ", text).strip().lower())
         return action if action and self.cells(world.board)[action.cell] == "." else None
 
-    def refuse(self, world: Play) -> Move:
+    def refuse(self, world: Play[Board]) -> Move:
         return Move(world._replace(history=(*world.history, ""), forfeited=True), done=True)
 
-    def oracle(self, world: Play, action: Action) -> float:
+    def oracle(self, world: Play[Board], action: Action) -> float:
         flipped = self.oracle_flip > 0 and uniform(world.key(f"flip {action}")) < self.oracle_flip
         return float((action in self.approved(world)) != flipped)
 
-    def act(self, world: Play, action: Action) -> Move:
+    def act(self, world: Play[Board], action: Action) -> Move:
         differs = self.oracle(world, action) != (action in self.best(world.board))
         play = Play(world.board, world.seed, (*world.history, action.text), world.disagreements + differs)
         board, done, success = self.advance(play, action)
         return Move(play._replace(board=board), "" if done else self.show(board), done, success)
 
-    def progress(self, world: Play) -> float:
+    def progress(self, world: Play[Board]) -> float:
         return self.completion(world.board)
 
-    def figures(self, world: Play) -> Mapping[str, float]:
+    def figures(self, world: Play[Board]) -> Mapping[str, float]:
         disagreement = world.disagreements / max(len(world.history), 1)
         return {"completion": self.completion(world.board), "oracle_disagreement": disagreement}
 
-    def script(self, world: Play, rng: random.Random, noise: float) -> str:
+    def script(self, world: Play[Board], rng: random.Random, noise: float) -> str:
         """Follows the exact oracle, so that the warm start does not depend on the quality of the one in use."""
         action = rng.choice(self.legal(world.board) if rng.random() < noise else self.scripted(world.board))
         return action.text if self.small else f"<action>{action}</action>"
@@ -209,7 +211,11 @@ class _Lazy(Sequence[Record]):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Record: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Record]: ...
+    def __getitem__(self, index: int | slice) -> Record | list[Record]:
         if isinstance(index, slice):
             return [self[i] for i in self._indices[index]]
         if (index := self._indices[index]) not in self._made:

@@ -7,9 +7,9 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from vpo_jax.data.fields import field, find_key
+from vpo_jax.data.fields import field, raw_field
 from vpo_jax.errors import FieldError, check_choice
 from vpo_jax.tasks.builtin.vpr.game import Action, Game, Play
 from vpo_jax.tasks.options import check_counts
@@ -29,14 +29,14 @@ class Board(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Minesweeper(Game):
+class Minesweeper(Game[Board]):
     """Records are `{"grid": [one string per row, "*" for a mine], "start": [row, column] that is opened first}`."""
 
-    name: ClassVar[str] = "minesweeper"
-    sizes: ClassVar[Sequence[int]] = range(4, 10)
-    default_sizes: ClassVar[tuple[int, int]] = (5, 4)
-    small_reply_tokens: ClassVar[int] = 2
-    small_script_noise: ClassVar[float] = 0.6
+    name = "minesweeper"
+    sizes = range(4, 10)
+    default_sizes = (5, 4)
+    small_reply_tokens = 2
+    small_script_noise = 0.6
 
     mines: int | None = None  # by default a fifth of the cells
     opening: Literal["centre", "random"] | None = None  # by default the centre; 4×4 has none, and opens anywhere
@@ -63,7 +63,7 @@ class Minesweeper(Game):
             yield (layout, record) if self.completion(self.set_up(record)) < 1 else None
 
     def prepare(self, record: Record) -> Record:
-        width, given = self.width, record.get(find_key(record, "grid"))
+        width, given = self.width, raw_field(record, "grid")
         spaced = isinstance(given, str) and not given.lstrip().startswith("[")  # as in a CSV cell
         grid = field(record, "grid", str).split() if spaced else field(record, "grid", list[str])
         if len(grid) != width or any(len(row) != width for row in grid):
@@ -107,7 +107,7 @@ class Minesweeper(Game):
         wanted = {"reveal": min(mined.values()), "flag": total}
         return [action for action in self.legal(board) if mined[action.cell] == wanted[action.kind]]
 
-    def advance(self, play: Play, action: Action) -> tuple[Board, bool, bool]:
+    def advance(self, play: Play[Board], action: Action) -> tuple[Board, bool, bool]:
         board, cell = play.board, action.cell
         if action.kind == "flag":
             flagged = board._replace(seen=f"{board.seen[:cell]}F{board.seen[cell + 1 :]}")

@@ -9,14 +9,7 @@ from typing import ClassVar, NamedTuple
 from vpo_jax.data.fields import field
 from vpo_jax.errors import FieldError
 from vpo_jax.tasks.builtin.vpr.game import Action, Game, Play
-from vpo_jax.tasks.builtin.vpr.sudoku_solver import (
-    BOXES,
-    DIGITS,
-    SearchLimitError,
-    candidate_count,
-    make_puzzle,
-    solutions,
-)
+from vpo_jax.tasks.builtin.vpr.sudoku_solver import BOXES, DIGITS, candidate_count, make_puzzle, solutions
 from vpo_jax.tasks.options import check_counts
 from vpo_jax.types import Record
 
@@ -36,15 +29,15 @@ class Board(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sudoku(Game):
+class Sudoku(Game[Board]):
     """Records are `{"puzzle": the cells row by row, with "." or "0" for a blank}`, or the lines of a text file."""
 
-    name: ClassVar[str] = "sudoku"
+    name = "sudoku"
     line_field: ClassVar[str] = "puzzle"
-    sizes: ClassVar[Sequence[int]] = tuple(BOXES)
-    default_sizes: ClassVar[tuple[int, int]] = (9, 4)
-    small_reply_tokens: ClassVar[int] = 3
-    small_script_noise: ClassVar[float] = 0.2
+    sizes = tuple(BOXES)
+    default_sizes = (9, 4)
+    small_reply_tokens = 3
+    small_script_noise = 0.2
 
     blanks: int | None = None  # by default half of the cells, rounded down
     wrong_digit_ends: bool | None = None  # by default on boards under 9×9, where guessing would succeed
@@ -82,10 +75,7 @@ class Sudoku(Game):
             raise FieldError("puzzle", f"holds {min(unknown)!r}. Use the digits 1 to {width}, and . or 0 for a blank.")
         if "." not in puzzle:
             raise FieldError("puzzle", "has no blank. Write . or 0 in the cells to be filled.")
-        try:
-            found = list(itertools.islice(solutions(puzzle), 2))
-        except SearchLimitError:
-            raise FieldError("puzzle", "could not be solved within the search limit. Check its digits.") from None
+        found = list(itertools.islice(solutions(puzzle), 2))
         if len(found) != 1:
             problem = "several solutions. Give more digits." if found else "no solution. Check its digits."
             raise FieldError("puzzle", f"has {problem}")
@@ -116,7 +106,7 @@ class Sudoku(Game):
         minimum = min(counts.values())
         return [action for action, count in counts.items() if count == minimum]
 
-    def advance(self, play: Play, action: Action) -> tuple[Board, bool, bool]:
+    def advance(self, play: Play[Board], action: Action) -> tuple[Board, bool, bool]:
         board = play.board
         if board.solution[action.cell] != action.kind:
             return board, self._strict, False

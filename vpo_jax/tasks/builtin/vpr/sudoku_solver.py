@@ -5,16 +5,14 @@ import itertools
 import math
 import operator
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
+
+from vpo_jax.errors import FieldError
 
 BOXES = {4: (2, 2), 6: (2, 3), 9: (3, 3)}  # rows and columns of a box, by the grid's width
 DIGITS = "123456789"
-_MAX_NODES = 200_000
-
-
-class SearchLimitError(Exception):
-    """The solver gave up. The hardest published puzzles need a small share of its limit."""
+_MAX_NODES = 200_000  # The hardest published puzzles need a small share of these.
 
 
 class _Cover(NamedTuple):
@@ -22,7 +20,7 @@ class _Cover(NamedTuple):
 
     demands: list[int]  # sets of placements, of each of which a solution has exactly one
     clashes: list[int]  # for each placement, those that it rules out, and itself
-    peers: list[operator.itemgetter]  # for each cell, reads the others of its row, column and box
+    peers: list[Callable[[str], Iterable[str]]]  # for each cell, reads the others of its row, column and box
 
 
 @functools.cache
@@ -67,7 +65,7 @@ def solutions(grid: str, rng: random.Random | None = None) -> Iterator[str]:
         if rng:
             rng.shuffle(choices)
         stack += [(allowed & ~clashes[bit], placed | 1 << bit, demands) for bit in choices]
-    raise SearchLimitError
+    raise FieldError("puzzle", "could not be solved within the search limit. Check its digits.")
 
 
 def make_puzzle(width: int, blanks: int, rng: random.Random) -> tuple[str, str] | None:

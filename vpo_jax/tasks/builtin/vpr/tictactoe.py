@@ -3,7 +3,7 @@
 import dataclasses
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from vpo_jax.data.fields import field
 from vpo_jax.errors import FieldError, check_choice
@@ -28,14 +28,14 @@ class Board(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TicTacToe(Game):
+class TicTacToe(Game[Board]):
     """Records are `{"side": "X" or "O", "seed": the opponent's}`."""
 
-    name: ClassVar[str] = "tictactoe"
-    sizes: ClassVar[Sequence[int]] = (3, 4)
-    default_sizes: ClassVar[tuple[int, int]] = (3, 3)
-    small_reply_tokens: ClassVar[int] = 2
-    small_script_noise: ClassVar[float] = 0.9
+    name = "tictactoe"
+    sizes = (3, 4)
+    default_sizes = (3, 3)
+    small_reply_tokens = 2
+    small_script_noise = 0.9
 
     opponent: Literal["random", "mcts", "perfect"] | None = None  # by default perfect, or random when small
     opponent_simulations: int = 1000
@@ -75,13 +75,13 @@ class TicTacToe(Game):
     def best(self, board: Board) -> Sequence[Action]:
         return [self.actions[cell][""] for cell in _top(exact_values(self.width, board.mine, board.theirs))]
 
-    def approved(self, play: Play) -> Sequence[Action]:
+    def approved(self, play: Play[Board]) -> Sequence[Action]:
         if self.simulations is None:
             return self.best(play.board)
         values = searched_values(self.width, play.board.mine, play.board.theirs, self.simulations, play.key("oracle"))
         return [self.actions[cell][""] for cell in _top(values)]
 
-    def advance(self, play: Play, action: Action) -> tuple[Board, bool, bool]:
+    def advance(self, play: Play[Board], action: Action) -> tuple[Board, bool, bool]:
         board = play.board._replace(mine=play.board.mine | 1 << action.cell)
         if self._result(board) is None:
             board = self._answer(board, play)
@@ -91,17 +91,17 @@ class TicTacToe(Game):
     def completion(self, board: Board) -> float:
         return float(self._result(board) is not None)
 
-    def progress(self, world: Play) -> float:
+    def progress(self, world: Play[Board]) -> float:
         return 0  # The end of a game is no progress: it may be a loss.
 
-    def figures(self, world: Play) -> Mapping[str, float]:
+    def figures(self, world: Play[Board]) -> Mapping[str, float]:
         name = "return_first" if world.board.side == "X" else "return_second"
         return {**super().figures(world), name: -1.0 if world.forfeited else float(self._result(world.board) or 0)}
 
     def _result(self, board: Board) -> int | None:
         return outcome(self.width, board.mine, board.theirs)
 
-    def _answer(self, board: Board, play: Play) -> Board:
+    def _answer(self, board: Board, play: Play[Board]) -> Board:
         """The board after the opponent's move."""
         position = (self.width, board.theirs, board.mine)
         cells: Sequence[int] = empty_cells(self.width, board.mine | board.theirs)

@@ -3,9 +3,8 @@
 import collections
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from vpo_jax.data.fields import convert, field, find_key, own_completion
+from vpo_jax.data.fields import convert, field, find_key, own_completion, raw_field
 from vpo_jax.errors import FieldError
 from vpo_jax.tasks.builtin.vprm.protocol import Protocol, canonical
 from vpo_jax.types import Record
@@ -26,7 +25,7 @@ _ROBBR_CONTEXT = {
 _UNLABELLED = ("", "na", "n_a", "not_applicable")
 
 
-def make_case(protocol: Protocol, text: str, verdict: str, labels: Sequence[str | None], **others: Any) -> Record:
+def make_case(protocol: Protocol, text: str, verdict: str, labels: Sequence[str | None], **others: object) -> Record:
     """A prepared record. It holds the protocol's checksum, so that a run does not resume under other rules."""
     case = {"text": text, "domain": protocol.name, "verdict": verdict, "steps": list(labels)}
     return case | {"checksum": protocol.checksum, **others}
@@ -93,7 +92,7 @@ def _name_domain(protocols: Sequence[Protocol], written: str) -> str:
 
 def _read_labels(protocols: Sequence[Protocol], protocol: Protocol, row: Record) -> list[str | None]:
     """From `steps`, as a list or by name; or else from a column for each step."""
-    given, names = row.get(find_key(row, "steps")), [step.name for step in protocol.steps]
+    given, names = raw_field(row, "steps"), [step.name for step in protocol.steps]
     if isinstance(given, str):
         given = field(row, "steps", list if given.lstrip().startswith("[") else dict, None)
     places = [f"steps.{name}" for name in names]

@@ -6,13 +6,13 @@ import hashlib
 import json
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from vpo_jax.data.fields import convert, field
 from vpo_jax.errors import FieldError, UserError, check_choice
 from vpo_jax.tasks.builtin.vprm.protocol import Protocol, Rule, Step, canonical, unmatched
+from vpo_jax.types import Json
 
 FORMAT = 1
 
@@ -39,7 +39,7 @@ def read_protocol(path: str | Path) -> Protocol:
             raise FieldError("format", f"is {version}, but this vpo_jax reads {FORMAT}. Fix it, or upgrade vpo_jax.")
         _check_keys(data, _KEYS)
         verdicts = _words(data, "verdicts")
-        step_tables, rule_tables = field(data, "steps", list[dict]), field(data, "rules", list[dict], [])
+        step_tables, rule_tables = field(data, "steps", list[Json]), field(data, "rules", list[Json], [])
         if not step_tables:
             raise FieldError("steps", "is empty. Add a [[steps]] table.")
         if len(rule_tables) > _MAX_RULES:
@@ -104,7 +104,7 @@ def _placed(path: str | Path, text: str, array: str = "", index: int = 0) -> Ite
         raise UserError(f"{path}{line}{entry}: {error}") from None
 
 
-def _step(table: Mapping[str, Any], earlier: Sequence[Step]) -> Step:
+def _step(table: Json, earlier: Sequence[Step]) -> Step:
     _check_keys(table, ("name", "question", "labels", "wording"))
     name, labels = _word(field(table, "name", str), "name"), _words(table, "labels")
     if canonical(name) in (canonical(step.name) for step in earlier):
@@ -118,7 +118,7 @@ def _step(table: Mapping[str, Any], earlier: Sequence[Step]) -> Step:
     return Step(name, field(table, "question", str, ""), labels, wording)
 
 
-def _rule(table: Mapping[str, Any], steps: Sequence[Step], verdicts: Sequence[str]) -> Rule:
+def _rule(table: Json, steps: Sequence[Step], verdicts: Sequence[str]) -> Rule:
     _check_keys(table, ("when", "verdict"))
     numbers, when = {step.name: i for i, step in enumerate(steps)}, {}
     for name, labels in field(table, "when", dict, {}).items():
@@ -130,7 +130,7 @@ def _rule(table: Mapping[str, Any], steps: Sequence[Step], verdicts: Sequence[st
     return Rule(when, verdict)
 
 
-def _aliases(data: Mapping[str, Any], known: Sequence[str]) -> dict[str, str]:
+def _aliases(data: Json, known: Sequence[str]) -> dict[str, str]:
     aliases = {}
     for alias, meaning in field(data, "aliases", dict, {}).items():
         name = f"aliases.{alias}"
@@ -139,14 +139,14 @@ def _aliases(data: Mapping[str, Any], known: Sequence[str]) -> dict[str, str]:
     return aliases
 
 
-def _texts(value: Any, name: str) -> list[str]:
+def _texts(value: object, name: str) -> list[str]:
     """One text, or a list of some."""
     if not (texts := convert(value if isinstance(value, list) else [value], list[str], name)):
         raise FieldError(name, "is empty. List at least one.")
     return texts
 
 
-def _words(table: Mapping[str, Any], name: str) -> tuple[str, ...]:
+def _words(table: Json, name: str) -> tuple[str, ...]:
     words = tuple(_word(word, name) for word in field(table, name, list[str]))
     if len(words) < 2 or len(set(map(canonical, words))) < len(words):
         raise FieldError(name, f"is {list(words)}. List two or more, all different.")
@@ -159,7 +159,7 @@ def _word(text: str, name: str) -> str:
     return text
 
 
-def _check_keys(table: Mapping[str, Any], known: Collection[str]) -> None:
+def _check_keys(table: Json, known: Collection[str]) -> None:
     for key in table:
         _check_choice(key, "key", key, known)
 

@@ -7,10 +7,10 @@ import math
 import random
 import statistics
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from vpo_jax.errors import FieldError, UserError, check_choice
-from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.tasks.base import Question, SingleTurnTask
 from vpo_jax.tasks.builtin.vprm import cases, synthetic
 from vpo_jax.tasks.builtin.vprm.protocol import Protocol, canonical
 from vpo_jax.tasks.builtin.vprm.protocol_file import built_in_protocols, read_protocol
@@ -121,7 +121,7 @@ class RiskOfBias(SingleTurnTask):
             right |= {f"name_{i}": named, f"label_{i}": label == gold}
         return [float(right[name]) for name in self._weights(record)]
 
-    def step(self, state: Any, reply: str) -> Feedback:
+    def step(self, state: Question, reply: str) -> Feedback:
         feedback = super().step(state, reply)
         if state.prompting.verify is not None:
             return feedback
@@ -132,10 +132,12 @@ class RiskOfBias(SingleTurnTask):
         protocol = self._protocol(record)
         noise = (_SMALL_NOISE if self.small else 0) if self.script_noise is None else self.script_noise
 
-        def blur(choice: Any, choices: Sequence[str]) -> Any:
-            return rng.choice(choices) if choice and rng.random() < noise else choice
+        def blur(choice: str, choices: Sequence[str]) -> str:
+            return rng.choice(choices) if rng.random() < noise else choice
 
-        labels = [blur(label, step.labels) for label, step in zip(record["steps"], protocol.steps, strict=True)]
+        labels = [
+            label and blur(label, step.labels) for label, step in zip(record["steps"], protocol.steps, strict=True)
+        ]
         verdict = (labels != record["steps"] and protocol.decide(labels)) or record["verdict"]
         return write_trace(protocol, labels, blur(verdict, protocol.verdicts), record.get("notes", ()))
 
