@@ -194,12 +194,10 @@ class Puzzle(SingleTurnTask):
         cells, givens = list(puzzle), [cell for cell, sign in enumerate(puzzle) if sign != BLANK]
         for changed, cell in enumerate(rng.sample(givens, len(givens))):
             cells[cell] = BLANK if changed else rng.choice(DIGITS[: self.size].replace(puzzle[cell], ""))
-            if not self._clashes_among(cells) and (answer := self.solve("".join(cells))):
+            clashing = any(sign != BLANK and self._clashes(cells, i, sign) for i, sign in enumerate(cells))
+            if not clashing and (answer := self.solve("".join(cells))):
                 return answer
         return None
-
-    def _clashes_among(self, cells: Sequence[str]) -> bool:
-        return any(sign != BLANK and self._clashes(cells, cell, sign) for cell, sign in enumerate(cells))
 
     def _clashes(self, filled: Sequence[str], cell: int, digit: str) -> int:
         return sum(filled[peer] != BLANK and self.clash(cell, digit, peer, filled[peer]) for peer in self.peers[cell])

@@ -19,7 +19,6 @@ import re
 import sys
 import warnings
 import zlib
-from collections.abc import Callable
 
 from vpo_jax.data.fields import convert, field, has_field, own_completion, raw_field
 from vpo_jax.errors import FieldError
@@ -34,7 +33,13 @@ _FENCE = "Put your code in one ```python block."
 
 def prepare_record(record: Record, max_tests: int) -> Record:
     """The prepared form of a record in any of the three formats, with its `max_tests` smallest tests."""
-    reader = next((reader for keys, reader in _READERS if any(has_field(record, key) for key in keys)), None)
+    readers = (
+        (_livecodebench, ["question_content", "public_test_cases", "private_test_cases"]),
+        (_mbpp, ["test_list"]),
+        (_humaneval, ["entry_point", "test", "canonical_solution"]),
+        (_mbpp, ["text"]),
+    )
+    reader = next((reader for reader, keys in readers if any(has_field(record, key) for key in keys)), None)
     if reader is None:
         raise FieldError(
             "question_content",
@@ -166,9 +171,7 @@ def _mbpp(record: Record) -> Json:
 
 def _binds(node: ast.AST) -> list[str]:
     match node:
-        case ast.Name(id=name, ctx=ast.Store()) | ast.FunctionDef(name=name) | ast.ClassDef(name=name):
-            return [name]
-        case ast.arg(arg=name):
+        case ast.Name(id=name, ctx=ast.Store()) | ast.FunctionDef(name) | ast.ClassDef(name) | ast.arg(name):
             return [name]
         case ast.alias():
             return [node.asname or node.name.partition(".")[0]]
@@ -232,11 +235,3 @@ def _parse(source: str, name: str) -> ast.Module:
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise FieldError(name, f"is not valid Python ({error}). Fix it, or remove the record.") from None
-
-
-_READERS: tuple[tuple[tuple[str, ...], Callable[[Record], Json]], ...] = (
-    (("question_content", "public_test_cases", "private_test_cases"), _livecodebench),
-    (("test_list",), _mbpp),
-    (("entry_point", "test", "canonical_solution"), _humaneval),
-    (("text",), _mbpp),
-)
