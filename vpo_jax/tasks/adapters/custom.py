@@ -59,8 +59,8 @@ def task(
       solved: whether an answer counts as right, for pass@k and `reves`. Default: every reward is at least 1.
       example: a scripted right answer, for `sft` and the tiny policy. A record's "completion" comes first.
       mistake: a scripted wrong answer. With it, `sft` and the tiny policy also learn to revise and to verify.
-        They trust that `example` is right and `mistake` is wrong, and call the reward function on neither, so the
-        reward metrics of `sft` are null. They call only `review`, for the feedback that a revision is shown.
+        They trust that `example` is right and `mistake` is wrong, and do not score either, so the reward metrics
+        of `sft` are null. They call only `review`, for the feedback that a revision is shown.
       public: the fields that `review` may read, or a function that gives them (None: this record has no checks).
         Default: the prompt alone, as "prompt".
       review: checks an answer from the public fields, for search and for revision. It returns what is wrong as text,
