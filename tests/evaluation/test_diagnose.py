@@ -85,7 +85,7 @@ def test_opposed_dimensions_are_a_vector_though_their_rank_is_one_and_hard_promp
     assert (diagnosis.correlation, diagnosis.effective_rank, diagnosis.pareto_share) == pytest.approx((-1, 1, 1))
 
 
-def test_figures_of_a_pool_that_can_be_worked_by_hand():
+def test_statistics_of_a_pool_that_can_be_worked_by_hand():
     diagnosis = diagnose(table([[[1, 0], [0, 1], [0, 1], [0, 0]]] * 20))
     assert diagnosis.dimensions["d0"].variance == pytest.approx(3 / 16)
     assert diagnosis.correlations["d0"]["d1"] == pytest.approx(-(3**-0.5))

@@ -23,5 +23,5 @@ def test_a_study_measures_every_arm_and_the_warm_start(tmp_path, monkeypatch, na
     results = vpo_jax.run_study(name, out=tmp_path, task=task)
     assert json.loads((tmp_path / "results.json").read_text())["methods"] == results
     assert list(results) == ["base", *study.arms]
-    assert all(0 <= figures[metric] <= 1 for figures in results.values() for metric in promised)
+    assert all(0 <= metrics[metric] <= 1 for metrics in results.values() for metric in promised)
     assert all(arm in (tmp_path / "report.html").read_text() for arm in results)

@@ -117,7 +117,7 @@ def _evaluation(evaluations: Mapping[str, Results], styles: plots.Styles) -> Ite
     if len(families) == 1:
         yield "Weighted best@k is not drawn, since it adds nothing to best@k here, as when there is one objective."
     table = metrics_table("mean (95% interval)", found, _tabled(found))
-    steps = [_text(x.label.get("step", "–")) for x in evaluations.values()]
+    steps = ["–" if (step := x.label.get("step")) is None else str(step) for x in evaluations.values()]
     yield table if set(steps) == {"–"} else Table(table.heading, [["training step", *steps], *table.rows])
 
 

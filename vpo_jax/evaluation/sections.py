@@ -1,4 +1,4 @@
-"""The figures and tables that reports and the pages of studies share."""
+"""The plots and tables that reports and the pages of studies share."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence

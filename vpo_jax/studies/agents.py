@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 
-from vpo_jax.studies.curves_page import write_curves_page
+from vpo_jax.studies.page import write_study_page
 from vpo_jax.studies.run import Study
 
 _CURVES = ("success", "violation_free", "productive_actions", "completion", "no_gradient", "entropy")
-_write_page = functools.partial(write_curves_page, curves=_CURVES)
+_write_page = functools.partial(write_study_page, curves=_CURVES)
 
 VPR = Study(
     title="Per-turn oracle rewards on {task}",
@@ -18,7 +18,7 @@ VPR = Study(
         "Every method starts from one warm start (base): a 3-layer decoder of width 64, trained for "
         "{warm_start_steps} steps of 32 scripted games, whose moves are a fixed mix of the oracle's and random legal "
         "ones.",
-        "Each method then takes {steps} steps of 8 games × 8 episodes at a rate of 1e-3, without KL. The figures are "
+        "Each method then takes {steps} steps of 8 games × 8 episodes at a rate of 1e-3, without KL. The metrics are "
         "for {prompts} unseen games, 4 episodes each, at temperature 1. Seed {seed}.",
     ),
     tasks=("sudoku", "minesweeper", "tictactoe"),
@@ -48,7 +48,7 @@ RLVP = Study(
         "penalty_only has the penalties throughout, and nothing else.",
         "Every method starts from one warm start (base): a 3-layer decoder of width 64, trained for "
         "{warm_start_steps} steps of 32 scripted episodes, which skip each obligation at random and sometimes fail.",
-        "Each method then takes {steps} steps of 8 problems × 8 episodes at a rate of 5e-4, without KL. The figures "
+        "Each method then takes {steps} steps of 8 problems × 8 episodes at a rate of 5e-4, without KL. The metrics "
         "are for {prompts} unseen problems, 4 episodes each, at temperature 1. no_gradient is the share of training "
         "groups that gave no gradient, and idle_steps the share of steps. Seed {seed}.",
     ),

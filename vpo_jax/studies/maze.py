@@ -3,21 +3,16 @@
 import dataclasses
 from pathlib import Path
 
+from vpo_jax.studies.maze_figure import maze_blocks
 from vpo_jax.studies.page import write_study_page
 from vpo_jax.studies.run import Findings, Study
 from vpo_jax.tasks.builtin.vpo.maze import Maze
 
 
 def _write_page(path: Path, found: Findings) -> None:
-    write_study_page(
-        path,
-        title=found.title,
-        description=found.description,
-        tables={arm: evaluation.candidates for arm, evaluation in found.evaluations.items()},
-        results=found.results,
-        histories=found.histories,
-        mazes={str(index): record for index, record in enumerate(Maze(small=True).records("test"))},
-    )
+    tables = {arm: evaluation.candidates for arm, evaluation in found.evaluations.items()}
+    mazes = {str(index): record for index, record in enumerate(Maze(small=True).records("test"))}
+    write_study_page(path, found, curves=("diversity", "reward"), pictures=list(maze_blocks(tables, mazes)))
 
 
 MAZE = Study(
@@ -28,7 +23,7 @@ MAZE = Study(
         "Every method starts from one warm start (base): a 3-layer decoder of width 64, trained for "
         "{warm_start_steps} steps of 32 mazes on scripted routes, each a shortest path through a random cell. Half of "
         "the demonstrations hold one route and half hold three.",
-        "Each method then takes {steps} steps of 16 mazes × 8 rollouts at a rate of 2e-4, without KL. The figures "
+        "Each method then takes {steps} steps of 16 mazes × 8 rollouts at a rate of 2e-4, without KL. The metrics "
         "are for {prompts} unseen mazes, 30 routes each, at temperature 1. Seed {seed}.",
     ),
     tasks=("maze",),

@@ -1,159 +1,60 @@
-"""The page of a maze study: each method's scores, and the routes behind them."""
+"""A study's page: its results, its training curves, and one episode of each policy."""
 
-import math
-import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from vpo_jax.evaluation import plots
-from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
-from vpo_jax.evaluation.curves import PROMPT_BAND, STEP_BAND, History, step_panels
-from vpo_jax.evaluation.metrics import Estimates, curve_ks, objective_matrix, paired_differences, summarize
-from vpo_jax.evaluation.page import Block, Picture, Table, write_page
-from vpo_jax.evaluation.sections import PAIRED, best_at_k_panels, cell, curve_blocks, union
-from vpo_jax.kernels.diversity import mean_distance
-from vpo_jax.tasks.builtin.vpo import maze
-from vpo_jax.types import Record
+from vpo_jax.evaluation.candidates import CandidateRow, passages
+from vpo_jax.evaluation.curves import STEP_BAND, step_panels
+from vpo_jax.evaluation.metrics import Estimates, paired_differences
+from vpo_jax.evaluation.page import Block, Excerpt, Table, write_page
+from vpo_jax.evaluation.sections import PAIRED, cell, curve_blocks, union
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure, FigureBase
+    from vpo_jax.studies.run import Findings
 
-Tables = Mapping[str, Sequence[CandidateRow]]  # by method; the warm start is "base"
-Results = Mapping[str, Mapping[str, float]]  # by method, then by metric
-
-_TILES = {
-    maze.START: ("start", "#d9f0d3"),
-    maze.EXIT: ("exit", "#a6dba0"),
-    maze.GOLD: ("gold", "#ffe98a"),
-    maze.DIAMOND: ("diamond", "#c4e8fb"),
-    maze.LAVA: ("lava", "#f9b9b0"),
-    maze.DECOY: ("decoy", "#e3d3f0"),
-    maze.WALL: ("wall", "#474d55"),
-}
-_FAILED = "#8b939c"
 _BASELINES = "grpo", "outcome", "base"  # A study's is the first of these that it has.
-_COLUMNS = 5
-_WEIGHTED = f"best@k with random weights on the four rewards, as a mean over the weights. {PROMPT_BAND}"
 
 
 def write_study_page(
-    path: str | os.PathLike[str],
+    path: Path,
+    found: "Findings",
     *,
-    title: str,
-    description: Sequence[str],
-    tables: Tables,
-    results: Results,
-    histories: Mapping[str, History],
-    mazes: Mapping[str, Record],
+    curves: Sequence[str],
+    pictures: Sequence[Block] = (),
+    problem: Sequence[Block] = (),
 ) -> None:
-    """Writes one self-contained page. `description` is plain paragraphs, and `mazes` is by prompt id."""
-    styles = plots.line_styles([*tables, *histories])
-    summaries = {method: summarize(rows, ks=curve_ks(rows)) for method, rows in tables.items()}
-    scores: list[Block] = [
-        *results_blocks(results, tables),
-        "best@k is the expected best score among k of a maze's routes. Diversity is the mean L1 distance between the "
-        "reward vectors of two routes. Both are means over the test mazes.",
-        Picture(
-            study_figure(tables, mazes),
-            f"Above: best@k. {PROMPT_BAND} Below: every route that each method sampled for one maze, set slightly "
-            "apart so that repeats lie side by side. The maze is the median one when the test mazes are sorted by "
-            "diversity, averaged over all methods.",
-        ),
-        *curve_blocks(best_at_k_panels(summaries, "weighted_best"), styles, _WEIGHTED, "at the largest k"),
-    ]
-    caption = f"The training rollouts. {STEP_BAND}"
-    training = list(curve_blocks(step_panels(histories, ["diversity", "reward"]), styles, caption))
-    write_page(path, title, [("", description), ("Results", scores), ("Diversity over training", training)])
-
-
-def results_blocks(results: Results, tables: Tables) -> list[Block]:
-    """The results with their intervals, and each arm's difference from the baseline on the same test problems."""
-    intervals = {arm: summarize(rows).intervals for arm, rows in tables.items()}
-    blocks: list[Block] = [
-        results_table(results, intervals),
+    """Draws the logged metrics `curves`. `pictures` follow the results, and `problem` shows the first test problem."""
+    tables = {arm: evaluation.candidates for arm, evaluation in found.evaluations.items()}
+    results: list[Block] = [
+        results_table(found.results, found.evaluations),
         "In brackets are 95% bootstrap intervals over the test problems, where a number comes from the evaluation.",
+        *_differences(tables, union(found.results.values())),
     ]
-    baseline = next((arm for arm in _BASELINES if arm in tables), next(iter(tables)))
-    gains = {arm: paired_differences(rows, tables[baseline]) for arm, rows in tables.items() if arm != baseline}
-    if metrics := [name for name in results[baseline] if any(name in gain.metrics for gain in gains.values())]:
-        rows = [[arm, *(cell(gain, name, sign=True) for name in metrics)] for arm, gain in gains.items()]
-        blocks += [Table([f"minus {baseline}", *metrics], rows), PAIRED]
-    return blocks
+    caption = f"The policy's own training episodes. {STEP_BAND}"
+    training = curve_blocks(step_panels(found.histories, curves), plots.line_styles(tables), caption)
+    episodes = [Excerpt(arm, passages(rows[0])) for arm, rows in tables.items()]
+    sections: list[tuple[str, Sequence[Block]]] = [
+        ("", found.description),
+        ("Results", [*results, *pictures]),
+        ("Training", list(training)),
+        ("Each policy's first episode on the first test problem", [*problem, *episodes]),
+    ]
+    write_page(path, found.title, sections)
 
 
-def results_table(results: Results, intervals: Mapping[str, dict[str, tuple[float, float]]] | None = None) -> Table:
+def results_table(results: Mapping[str, dict[str, float]], evaluations: Mapping[str, Estimates] | None = None) -> Table:
+    """A row for each arm, with the intervals of its evaluation if that is given."""
     metrics = union(results.values())
-    found = {arm: Estimates(dict(own), (intervals or {}).get(arm, {})) for arm, own in results.items()}
+    found = {arm: Estimates(own, evaluations[arm].intervals if evaluations else {}) for arm, own in results.items()}
     return Table(["method", *metrics], [[arm, *(cell(own, name) for name in metrics)] for arm, own in found.items()])
 
 
-def study_figure(tables: Tables, mazes: Mapping[str, Record]) -> "Figure":
-    """The best@k curves, above each method's routes through one maze."""
-    styles = plots.line_styles(tables)
-    summaries = {method: summarize(rows, ks=curve_ks(rows)) for method, rows in tables.items()}
-    columns = min(len(tables), _COLUMNS)
-    panel_height = 3.1 if columns < _COLUMNS else 2.65
-    heights = [max(3.4, 0.24 * len(tables) + 0.7), math.ceil(len(tables) / columns) * panel_height + 0.5]
-    pools = {method: by_prompt(rows) for method, rows in tables.items()}
-    prompt_id = _median_prompt(list(pools.values()))
-    with plots.new_figure(sum(heights)) as figure:
-        above, below = figure.subfigures(2, 1, squeeze=False, height_ratios=heights).flat
-        plots.draw_panels(above, best_at_k_panels(summaries), styles, "at the largest k")
-        for axes, method in zip(plots.panel_grid(below, len(tables), columns), tables, strict=True):
-            _draw_maze(axes, mazes[prompt_id]["grid"])
-            _draw_routes(axes, mazes[prompt_id], method, pools[method][prompt_id], styles[method].colour)
-        _add_tile_legend(below, mazes[prompt_id]["grid"])
-    return figure
-
-
-def _median_prompt(methods: Sequence[Mapping[str, Sequence[CandidateRow]]]) -> str:
-    """The prompt of median diversity, averaged over the methods: typical, and blind to which method does well."""
-    shared = [prompt_id for prompt_id in methods[0] if all(prompt_id in pools for pools in methods)]
-
-    def diversity(prompt_id: str) -> float:
-        return math.fsum(mean_distance(objective_matrix(pools[prompt_id])[1]) for pools in methods)
-
-    return sorted(shared, key=diversity)[len(shared) // 2]
-
-
-def _draw_maze(axes: "Axes", grid: Sequence[str]) -> None:
-    from matplotlib.patches import Rectangle
-
-    for row, column in np.ndindex(len(grid), len(grid[0])):
-        tile = grid[row][column]
-        colour = _TILES[tile][1] if tile in _TILES else "white"
-        axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, facecolor=colour, edgecolor="#d5dae0", linewidth=0.6))
-        if tile in _TILES and tile != maze.WALL:
-            axes.text(column - 0.46, row - 0.45, tile, va="top", fontsize=max(5, 40 / len(grid)), weight="bold")
-    axes.set(xlim=(-0.52, len(grid[0]) - 0.48), ylim=(len(grid) - 0.48, -0.52), aspect="equal")
-    axes.set_axis_off()
-
-
-def _draw_routes(axes: "Axes", record: Record, method: str, pool: Sequence[CandidateRow], colour: str) -> None:
-    answers = [maze.Maze().parse(record, row.text) for row in pool]
-    routes = sorted(maze.walk(record, answer) for answer in answers if answer is not None)
-    arrived = []
-    for route, shift in zip(routes, np.linspace(-0.24, 0.24, len(routes)), strict=True):
-        rows, columns = np.array(route).T
-        if record["grid"][rows[-1]][columns[-1]] == maze.EXIT:
-            arrived.append(tuple(route))
-            axes.plot(columns + shift, rows - shift, color=colour, linewidth=0.9, alpha=0.75)
-        else:
-            axes.plot(columns + shift, rows - shift, ":x", color=_FAILED, linewidth=0.9, markersize=3, markevery=[-1])
-    axes.set_title(f"{method}\n{len(arrived)} of {len(pool)} arrive, {len(set(arrived))} distinct", fontsize=9.5)
-
-
-def _add_tile_legend(figure: "FigureBase", grid: Sequence[str]) -> None:
-    from matplotlib.lines import Line2D
-    from matplotlib.patches import Patch
-
-    tiles = [
-        Patch(facecolor=colour, label=name if tile == maze.WALL else f"{tile} {name}")
-        for tile, (name, colour) in _TILES.items()
-        if tile in "".join(grid)
-    ]
-    failed = Line2D([], [], label="route that misses the exit", color=_FAILED, linestyle="dotted")
-    figure.legend(handles=[*tiles, failed], loc="outside lower center", ncols=len(tiles) + 1, columnspacing=1.4)
+def _differences(tables: Mapping[str, Sequence[CandidateRow]], metrics: Sequence[str]) -> list[Block]:
+    """Each arm less the baseline. A study evaluates all its arms on the same problems."""
+    baseline = next(arm for arm in _BASELINES if arm in tables)
+    gains = {arm: paired_differences(rows, tables[baseline]) for arm, rows in tables.items() if arm != baseline}
+    metrics = [name for name in metrics if any(name in gain.metrics for gain in gains.values())]
+    rows = [[arm, *(cell(gain, name, sign=True) for name in metrics)] for arm, gain in gains.items()]
+    return [Table([f"minus {baseline}", *metrics], rows), PAIRED] if metrics else []

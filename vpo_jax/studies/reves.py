@@ -8,7 +8,7 @@ from pathlib import Path
 from vpo_jax.run.config import EvalConfig
 from vpo_jax.search.config import SearchConfig
 from vpo_jax.search.run import run_search
-from vpo_jax.studies.curves_page import write_curves_page
+from vpo_jax.studies.page import write_study_page
 from vpo_jax.studies.run import Study
 
 _TRIES = 8
@@ -26,8 +26,8 @@ def _search(test: EvalConfig) -> dict[str, float]:
     revised, others = solved("revise"), {"resampled": "best_of_n"}
     if _has_trees():
         others |= {"mcts": "mcts", "ab_mcts": "ab_mcts"}
-    figures = {f"{name}@{_TRIES}": solved(strategy)[f"solved@{_TRIES}"] for name, strategy in others.items()}
-    return figures | {name: revised[name] for name in ("solved@1", f"solved@{_TRIES}")}
+    metrics = {f"{name}@{_TRIES}": solved(strategy)[f"solved@{_TRIES}"] for name, strategy in others.items()}
+    return metrics | {name: revised[name] for name in ("solved@1", f"solved@{_TRIES}")}
 
 
 @functools.cache
@@ -73,7 +73,7 @@ REVES = Study(
     pool=4,
     metrics=("solved@1", "solved@8", "resampled@8", "mcts@8", "ab_mcts@8"),
     write_page=functools.partial(
-        write_curves_page, curves=("reward", "solved/revision", "solved/verification", "entropy")
+        write_study_page, curves=("reward", "solved/revision", "solved/verification", "entropy")
     ),
     measure=_search,
 )

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from vpo_jax.evaluation.page import Excerpt
-from vpo_jax.studies.curves_page import write_curves_page
+from vpo_jax.studies.page import write_study_page
 from vpo_jax.studies.run import Findings, Study
 from vpo_jax.tasks.builtin.vprm.rob import RiskOfBias
 
@@ -17,7 +17,7 @@ def _write_page(path: Path, found: Findings) -> None:
     # sft logs its demonstrations, which say nothing of the policy.
     sampled = {arm: history for arm, history in found.histories.items() if arm != "sft"}
     curves = ("accuracy", "coherence", "coherent_accuracy", "label_accuracy", "no_gradient", "entropy")
-    write_curves_page(path, dataclasses.replace(found, histories=sampled), curves=curves, problem=[problem])
+    write_study_page(path, dataclasses.replace(found, histories=sampled), curves=curves, problem=[problem])
 
 
 VPRM = Study(
@@ -33,7 +33,7 @@ VPRM = Study(
         "{warm_start_steps} steps of 32 reports on noisy traces. Each label is drawn at random 30% of the time; the "
         "verdict follows from those labels, and is then drawn at random 30% of the time too.",
         "Each method then takes {steps} steps of 8 reports, with 8 rollouts on each, at a rate of 5e-4 and without "
-        "KL. The figures are for {prompts} unseen reports, 4 traces each, at temperature 1. Seed {seed}.",
+        "KL. The metrics are for {prompts} unseen reports, 4 traces each, at temperature 1. Seed {seed}.",
     ),
     tasks=("rob",),
     warm_start_steps=300,
