@@ -133,6 +133,8 @@ def test_signals_survive_a_round_trip(tmp_path):
     write_candidates([row], tmp_path / "table.jsonl")
     assert read_candidates(tmp_path / "table.jsonl") == [row]
     assert row.objectives == {"gold": 0.5}
+    unscored = {"format": 1, "prompt_id": 7, "rewards": row.rewards, "signals": ["lava"]}
+    assert read_records(tmp_path, unscored)[0].score == 0.5
 
 
 def test_episodes_stored_without_a_signals_column_have_success_as_their_one_objective(tmp_path):

@@ -157,14 +157,15 @@ def test_searches_share_one_plot_and_get_no_best_at_k(tmp_path):
 def make_evaluation(folder, scores, **label):
     rows = [CandidateRow(str(i), 0, 0, "", {"right": x}, x, x == 1, selected=True) for i, x in enumerate(scores)]
     write_candidates(rows, folder / "candidates.jsonl")
-    (folder / "results.json").write_text(json.dumps({"format": 1, "model": "m", "task": "maze", "metrics": {}} | label))
+    stored = {"format": 1, "model": "m", "task": "maze", "task_options": None, "data": None, "metrics": {}} | label
+    (folder / "results.json").write_text(json.dumps({name: x for name, x in stored.items() if x is not ...}))
     return folder
 
 
 def test_runs_are_paired_with_the_first_on_the_prompts_that_they_share(tmp_path):
     first = make_evaluation(tmp_path / "first", [0.0, 0.5, 1.0], task_options={"size": "7"}, data="test.jsonl")
     run = make_run(tmp_path / MARKUP, task_options={"size": 7}, data="train.jsonl", eval_data="test.jsonl")
-    make_evaluation(run / "eval", [0.25, 0.75])
+    make_evaluation(run / "eval", [0.25, 0.75], task_options=..., data=...)  # as training leaves it
     page = report(tmp_path, first, run)
     rows = table_rows(page)
     assert html.unescape(*rows["difference (95% interval)"]) == f"{MARKUP} − first" and "<i " not in page
@@ -180,6 +181,7 @@ def test_runs_are_paired_with_the_first_on_the_prompts_that_they_share(tmp_path)
         ({"data": "other.jsonl"}, "data is 'other.jsonl' against None"),
         ({"model": "tiny"}, "a tiny policy gets the small form"),
         ({"task": None}, "equal ids need not be equal problems"),
+        ({"task_options": ..., "data": ...}, "equal ids need not be equal problems"),
     ],
 )
 def test_equal_ids_of_other_problems_are_not_paired(tmp_path, label, reason):

@@ -154,13 +154,15 @@ def _read_row(record: Record, pools: Mapping[str, _Pool]) -> CandidateRow:
     prompt_id = _prompt_id(cells.get("prompt_id"), record)
     rewards = pools[prompt_id].align(_rewards(cells, given))
     rollout, candidate = pools[prompt_id].seat(_amount(cells, "rollout", int), _amount(cells, "candidate", int))
+    signals = _signals(cells, rewards) if version else ()
+    objectives = [value for name, value in rewards.items() if name not in signals]
     return CandidateRow(
         prompt_id=prompt_id,
         rollout=rollout,
         candidate=candidate,
         text=str(cells.get("text", "")),
         rewards=rewards,
-        score=_number("score", cells["score"]) if "score" in cells else statistics.fmean(rewards.values()),
+        score=_number("score", cells["score"]) if "score" in cells else statistics.fmean(objectives),
         solved=_flag(cells, "solved"),
         parsed=_flag(cells, "parsed") is not False,
         tokens=_amount(cells, "tokens", float),
@@ -173,7 +175,7 @@ def _read_row(record: Record, pools: Mapping[str, _Pool]) -> CandidateRow:
         parent=_amount(cells, "parent", int) if version else None,
         selected=_flag(cells, "selected") if version else None,
         revised=_flag(cells, "revised") if version else None,
-        signals=_signals(cells, rewards) if version else (),
+        signals=signals,
     )
 
 

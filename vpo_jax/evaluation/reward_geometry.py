@@ -19,8 +19,8 @@ def covariance(rewards: np.ndarray) -> np.ndarray:
     """`[D, D]`, with exact zeros for the dimensions that do not vary."""
     if len(rewards) < 2:
         return np.zeros((rewards.shape[1],) * 2)
-    centred: np.ndarray = (rewards - rewards.mean(axis=0)) * (rewards.std(axis=0) > _MIN_SPREAD)
-    return centred.T @ centred / len(rewards)
+    centred = (rewards - rewards.mean(axis=0)) * (rewards.std(axis=0) > _MIN_SPREAD)
+    return np.asarray(centred.T @ centred / len(rewards))
 
 
 def correlation_terms(rewards: np.ndarray) -> np.ndarray:

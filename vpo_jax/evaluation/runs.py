@@ -114,7 +114,7 @@ def _read_results(folder: Path, run: Path, config: Record) -> Results | None:
 def _source(stored: Record, run: Path, config: Record) -> Json | None:
     """What an evaluation during training does not say of itself is in its run's config."""
     given = {**config, "data": config.get("eval_data") or config.get("data"), **stored}
-    if given.get("task") is None or given["data"] == "python:records":
+    if given.get("task") is None or given["data"] == "python:records" or not (config or "data" in stored):
         return None
     # A tiny policy gets a task's small problems. Its folder has a marker, and a run keeps a copy.
     model = run if config else Path(str(given.get("model")))

@@ -38,11 +38,11 @@ def sobol_uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     depth = (count - 1).bit_length()
     points = _points(count, dims, depth)
     noise = jax.random.bits(key, (*batch, 1, dims, depth + 1), jnp.uint32) >> (32 - _BITS)
-    scrambled: jax.Array = jnp.broadcast_to(noise[..., depth], shape)
+    scrambled = jnp.broadcast_to(noise[..., depth], shape)
     for digit in range(depth):
         column = (noise[..., digit] | (1 << (_BITS - 1))) >> digit
         scrambled ^= column * ((points >> (depth - 1 - digit)) & 1)
-    return (scrambled.astype(jnp.float32) + 0.5) / 2**_BITS
+    return (scrambled.astype(jnp.float32) + 0.5) / (1 << _BITS)
 
 
 def _points(count: int, dims: int, depth: int) -> np.ndarray:
