@@ -22,15 +22,16 @@ from transformers import PreTrainedTokenizerFast
 
 import vpo_jax
 from vpo_jax.cli import runtime
-from vpo_jax.model.decoder import ModelSpec, abstract_params
-from vpo_jax.model.policy import Policy, random_params
+from vpo_jax.model.decoder import abstract_params
+from vpo_jax.model.policy import Policy, add_adapters, random_params
 from vpo_jax.model.sharding import make_mesh
-from vpo_jax.run import assembly, defaults
+from vpo_jax.rollouts.scorer import PoolScorer
 from vpo_jax.run.loading import ModelSource
+from vpo_jax.run.plan import make_plan
 from vpo_jax.sampling.chat import Chat
+from vpo_jax.tasks.base import Task
 from vpo_jax.tasks.registry import make_task
-from vpo_jax.training.trainer import Trainer, problem_stream
-from vpo_jax.verify.pool import VerifierPool
+from vpo_jax.training.trainer import BaseTrainer
 
 flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "a hub name or a folder")
 flags.DEFINE_bool("random_weights", False, "read only the model's config.json")
@@ -57,10 +58,10 @@ def numbers_as_words(vocab_size: int, stop_ids: tuple[int, ...]) -> Chat:
     return Chat(PreTrainedTokenizerFast(tokenizer_object=backend), stop_ids)
 
 
-def make_trainer(pool: VerifierPool, task: object) -> Trainer:
+def make_trainer(scorer: PoolScorer, task: Task) -> BaseTrainer:
     source, mesh = ModelSource.find(FLAGS.model), make_mesh(FLAGS.mesh)
     shape = source.architecture
-    passed = ("group_size", "lora_rank", "micro_batch_tokens", "dtype")
+    passed = ("group_size", "lora_rank", "micro_batch_tokens", "dtype", "remat", "attention")
     config = vpo_jax.TrainConfig(
         method="grpo",
         prompts_per_step=FLAGS.prompts,
@@ -69,20 +70,20 @@ def make_trainer(pool: VerifierPool, task: object) -> Trainer:
         kl_coef=0.0,
         **{name: FLAGS[name].value for name in passed},
     )
-    config = defaults.fill_training(config, task, shape.context, mesh)
-    options = {"remat": FLAGS.remat, "attention": FLAGS.attention}
-    if FLAGS.random_weights:
-        spec = ModelSpec(shape, mesh, FLAGS.dtype, **options)
-        policy = Policy(spec, random_params(abstract_params(spec), 0))
-    else:
-        policy = source.load(mesh, FLAGS.dtype, stored_as="float32", **options)
-    # Random weights draw ids evenly, so if one id in n stops a reply, lengths are geometric with mean n.
-    stops = tuple(range(0, shape.vocab_size, FLAGS.mean_tokens)) if FLAGS.mean_tokens else ()
-    chat, rng = numbers_as_words(shape.vocab_size, stops), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     prompts = rng.integers(shape.vocab_size, size=(FLAGS.prompts * (FLAGS.steps + 1), FLAGS.prompt_tokens))
     records = [{"prompt": " ".join(map(str, prompt))} for prompt in prompts]
-    collector = assembly.make_collector(config, task, chat, pool, mesh)
-    return Trainer(config, problem_stream(config, task, chat, records), collector, policy)
+    plan = make_plan(config, task, records, mesh, shape.context)
+    if FLAGS.random_weights:
+        spec = plan.model.spec(shape)
+        policy = Policy(spec, random_params(abstract_params(spec), 0))
+    else:
+        policy = source.load(plan.model, stored_as="float32")
+    if FLAGS.lora_rank:
+        policy = add_adapters(policy, FLAGS.lora_rank, 2.0 * FLAGS.lora_rank, 0)
+    # Random weights draw ids evenly, so if one id in n stops a reply, lengths are geometric with mean n.
+    stops = tuple(range(0, shape.vocab_size, FLAGS.mean_tokens)) if FLAGS.mean_tokens else ()
+    return BaseTrainer(plan.step, numbers_as_words(shape.vocab_size, stops), policy, scorer)
 
 
 def needed_flops(policy: Policy, reply_tokens: float) -> float:
@@ -113,8 +114,9 @@ def main(_: list[str]) -> None:
         lambda event, seconds, **_: compiling.append(seconds) if event.startswith("/jax/core/compile/") else None
     )
     task = make_task(vpo_jax.task(dimensions=["luck"])(lambda record, answer: {"luck": random.random()}))
-    with VerifierPool(task) as pool:
-        trainer = make_trainer(pool, task)
+    with PoolScorer(task, workers=None, shared=False) as scorer:
+        scorer.pool.wait_ready()
+        trainer = make_trainer(scorer, task)
         steps = []
         for _ in range(FLAGS.steps + 1):
             compiling.clear()
@@ -125,7 +127,7 @@ def main(_: list[str]) -> None:
     seconds, sampling, tokens = (
         statistics.median(step[name] for step in timed) for name in ("step_seconds", "sample_seconds", "reply_tokens")
     )
-    policy, device = trainer.learner.policy, jax.local_devices()[0]
+    policy, device = trainer.policy, jax.local_devices()[0]
     host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = (FLAGS.peak_tflops * 1e12 if FLAGS.peak_tflops else measured_peak()) * policy.spec.mesh.size
     result = {

@@ -68,4 +68,4 @@ def maze_run(_own_cache):
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that parallel workers finish together."""
-    items.sort(key=lambda item: item.path.parent.name not in ("training", "studies"))
+    items.sort(key=lambda item: item.path.parent.name not in ("run", "methods", "studies"))

@@ -17,6 +17,9 @@ from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.policy import Policy, decoder_of
 from vpo_jax.model.rope import Rope
 from vpo_jax.model.sharding import make_mesh
+from vpo_jax.run.config import TrainConfig
+from vpo_jax.run.plan import make_plan
+from vpo_jax.tasks.registry import make_task
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = Architecture(
@@ -45,6 +48,13 @@ def small_policy(mesh="fsdp=1", seed=0, sizes=None, **options):
         for name, x in abstract_params(spec).items()
     }
     return Policy(spec, params)
+
+
+def plan_of(config=None, context=32768, **settings):
+    """A config's plan, without its records or its model."""
+    config = config or TrainConfig(**{"task": "maze"} | settings)
+    mesh = make_mesh(settings.get("mesh", "fsdp=1"))
+    return make_plan(config, make_task(config.task, config.task_options), (), mesh, context)
 
 
 def plain_logprobs(policy, sequences, temperature=1.0, vocabulary=None):

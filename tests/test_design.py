@@ -3,6 +3,9 @@
 import ast
 import dataclasses
 import inspect
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,12 +13,14 @@ import pytest
 import vpo_jax
 from vpo_jax import kernels
 from vpo_jax.cli.commands import COMMANDS
+from vpo_jax.methods.registry import METHODS
 from vpo_jax.studies.run import STUDIES
 from vpo_jax.tasks.registry import TASKS
-from vpo_jax.training.methods import METHODS
 
 PACKAGE = Path(vpo_jax.__file__).parent
 LISTED = Path(__file__).with_name("public_interface.txt")
+# Users get these from the library, and do not make them.
+RECEIVED = "Episode", "Policy", "Problem", "Reply", "Rewards", "Setup", "Step", "Tokens"
 # A part may import those on later lines.
 LAYERS = """
 cli
@@ -25,10 +30,13 @@ serving
 run
 evaluation
 training
+methods
 rollouts
 sampling
 model
-tasks verify
+tasks/builtin
+verify
+tasks
 data
 kernels
 cache files settings user_file
@@ -47,20 +55,55 @@ def imports(path):
             yield from ([*start, *module, alias.name] for alias in node.names)
 
 
+def part_of(names):
+    return "/".join(names[:2]) if "/".join(names[:2]) in DEPTH else names[0]
+
+
+SOURCES = {path: part_of(path.relative_to(PACKAGE).with_suffix("").parts) for path in PACKAGE.rglob("[!_]*.py")}
+PAPERS = [PACKAGE / "methods" / f"{module.rpartition('.')[2]}.py" for module in sorted(set(METHODS.values()))]
+
+
 @pytest.mark.parametrize("part", DEPTH)
 def test_imports_point_one_way(part):
-    paths = [*PACKAGE.glob(f"{part}/**/*.py"), *PACKAGE.glob(f"{part}.py")]
-    assert paths
-    for path in paths:
+    for path in (path for path in SOURCES if SOURCES[path] == part):
         for first, *rest in imports(path):
-            if first == "vpo_jax" and rest and rest[0] != part:
-                assert DEPTH[rest[0]] > DEPTH[part], f"{path} imports {rest[0]}"
+            if first == "vpo_jax" and rest and (other := part_of(rest)) != part and path not in PAPERS:
+                assert DEPTH[other] > DEPTH[part], f"{path} imports {other}"
             assert first != "absl" or part == "cli", f"{path} imports absl"
-            assert first not in ("jax", "flax") or part != "tasks", f"{path} imports {first}"
+            assert first not in ("jax", "flax") or not part.startswith("tasks"), f"{path} imports {first}"
 
 
 def test_every_part_has_a_layer():
-    assert {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("[!_]*.py")} == set(DEPTH)
+    assert set(SOURCES.values()) == set(DEPTH)
+
+
+@pytest.mark.parametrize("path", PAPERS, ids=lambda path: path.stem)
+def test_built_in_methods_use_only_public_names(path):
+    for first, *rest in imports(path):
+        if first == "vpo_jax" and ".".join([first, *rest[:-1]]) not in METHODS.values():
+            assert rest == ["kernels"] or (len(rest) == 1 and rest[0] in vpo_jax.__all__), rest
+    attributes = [x for x in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if isinstance(x, ast.Attribute)]
+    assert {node.attr for node in attributes if node.attr.startswith("_")} <= {"_replace"}
+    assert {node.attr for node in attributes if ast.unparse(node.value) == "kernels"} <= set(kernels.__all__)
+
+
+def test_any_stands_only_behind_the_named_aliases():
+    assert [path.name for path in SOURCES if ["typing", "Any"] in imports(path)] == ["types.py"]
+
+
+def test_importing_the_package_loads_no_array_library():
+    script = "import sys, vpo_jax; vpo_jax.TrainConfig(), vpo_jax.Environment; print(*sys.modules)"
+    assert not {"jax", "numpy"} & set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+def test_a_type_checker_sees_every_public_name(tmp_path):
+    wrong = ["vpo_jax.trian", "vpo_jax.TrainConfig(stpes=1)", "vpo_jax.TrainConfig(steps='1')", "vpo_jax.train(1)"]
+    right = ["vpo_jax.TrainConfig(optimizer=optax.sgd(0.1), callbacks=[print], task=vpo_jax.Environment)"]
+    right += [f"vpo_jax.{name}" for name in [*vpo_jax.__all__, "kernels.group_normalize"]]
+    (tmp_path / "user.py").write_text("\n".join(["import optax, vpo_jax", *wrong, *right]))
+    command = [sys.executable, "-m", "mypy", tmp_path / "user.py"]
+    report = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True).stdout
+    assert re.findall(r"user\.py:(\d+): error", report) == ["2", "3", "4", "5"], report
 
 
 def signature(function):
@@ -81,7 +124,14 @@ def interface():
     lines = [f"kernels.{name}{signature(getattr(kernels, name))}" for name in kernels.__all__]
     for name in vpo_jax.__all__:
         value = getattr(vpo_jax, name)
-        lines += fields(f"{name}.", value) if name.endswith("Config") else [f"{name}{signature(value)}"]
+        if name.endswith("Config"):
+            lines += fields(f"{name}.", value)
+        elif name in RECEIVED:
+            members = {*dir(value), *value.__annotations__} - set(dir(tuple) if issubclass(value, tuple) else ())
+            lines += [f"{name}.{member}" for member in sorted(members - {"origin", "spec"}) if member[0] != "_"]
+        else:
+            lines.append(name if name == "Record" else f"{name}{signature(value)}")
+    lines += [f"Trainer.{name}" for name in dir(vpo_jax.Trainer) if name[0] != "_"]
     for name, command in COMMANDS.items():
         configs = [kind for kind in command.flags if kind.__name__ in vpo_jax.__all__]
         lines += [f"vpo {name} takes each field of {kind.__name__} as a flag" for kind in configs]
@@ -91,7 +141,13 @@ def interface():
     return [*lines, *(f"method {name}" for name in METHODS), *(f"study {name}" for name in STUDIES)]
 
 
+def keeps(line, released):
+    """Whether a line is the released one, or that with more arguments at its end, each with a default."""
+    return line == released or bool(re.fullmatch(re.escape(released[:-1]) + r"(, \*)?(, \w+=[^,]+)+\)", line))
+
+
 def test_the_public_names_and_flags_are_those_listed():
-    listed, found = set(LISTED.read_text(encoding="utf-8").splitlines()), set(interface())
-    assert not listed - found, "Released names are kept for good. A line may only gain optional arguments."
-    assert not found - listed, f"If these are to be public for good, add them to {LISTED.name}."
+    listed, found = LISTED.read_text(encoding="utf-8").splitlines(), set(interface())
+    lost = [released for released in listed if not any(keeps(line, released) for line in found)]
+    assert not lost, "Released names are kept for good. A line may only gain optional arguments."
+    assert not found - set(listed), f"If these are to be public for good, add them to {LISTED.name}."

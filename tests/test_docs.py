@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import vpo_jax
+from tests.support import plan_of
 from vpo_jax.cli import flags
 from vpo_jax.cli.commands import COMMANDS
-from vpo_jax.run import defaults
 from vpo_jax.studies.run import find_study
 from vpo_jax.tasks.registry import make_task
 
@@ -45,10 +45,9 @@ def check_vpo(name, arguments):
         elif getattr(config, "task", None):
             if config.task == "preference" and not importlib.util.find_spec("torch"):
                 continue  # Its flags have parsed. The task itself needs its extra.
-            task = make_task(config.task, config.task_options)
+            make_task(config.task, config.task_options)
             if name == "train":
-                defaults.check_method(config)
-                defaults.check_task(config, task)
+                plan_of(config)
 
 
 @pages_with("sh")

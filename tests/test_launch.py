@@ -8,7 +8,7 @@ import pytest
 from vpo_jax import EvalConfig, SearchConfig, TrainConfig
 from vpo_jax.cli import flags
 from vpo_jax.model.sharding import make_mesh
-from vpo_jax.run import defaults
+from vpo_jax.run.plan import make_plan
 from vpo_jax.tasks.registry import TASKS, make_task
 
 LAUNCH = Path(__file__).parents[1] / "launch"
@@ -20,15 +20,14 @@ def output(*command):
 
 
 @pytest.mark.parametrize("recipe", sorted(LAUNCH.glob("recipes/*.flags")), ids=lambda path: path.stem)
-def test_a_recipe_builds_its_config(recipe):
+def test_a_recipe_builds_its_config(recipe, caplog):
     (config,), _ = flags.parse("train", [TrainConfig], [f"--flagfile={recipe}", "--seed=3"])
     assert config.task in TASKS and config.model.startswith("Qwen/") and config.seed == 3
     assert "# Ours" in recipe.read_text()
-    defaults.check_method(config)
     task = make_task("math" if config.task == "preference" else config.task, config.task_options)  # It needs models.
-    defaults.check_task(config, task)
-    filled = defaults.fill_steps(defaults.fill_training(config, task, 32768, make_mesh()), records=1000)
-    assert filled.steps == (config.steps or -(-config.epochs * 1000 // config.prompts_per_step))
+    plan = make_plan(config, task, [{}] * 1000, make_mesh(), 32768)
+    assert plan.schedule.steps == (config.steps or -(-config.epochs * 1000 // config.prompts_per_step))
+    assert "does not read" not in caplog.text
 
 
 def test_the_hardest_problems_recipe_evolves_on_what_its_evaluation_leaves():

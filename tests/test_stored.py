@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import vpo_jax
-from vpo_jax.run import run_folder
+from vpo_jax.files import RUN_FORMAT
 
 STORED = Path(__file__).with_name("stored")
 
 
-@pytest.fixture(params=range(1, run_folder.FORMAT + 1))
+@pytest.fixture(params=range(1, RUN_FORMAT + 1))
 def stored(request, tmp_path, monkeypatch):
     """A copy, as the working folder. A run names its starting model by a full path, for which "base" stands."""
     copy = shutil.copytree(STORED / f"format-{request.param}", tmp_path / "copy")

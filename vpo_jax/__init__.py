@@ -5,49 +5,93 @@ workers and the kernels load only what they need.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
-_HOMES = {
-    "Environment": "tasks.environment",
-    "EvalConfig": "run.config",
-    "Move": "tasks.environment",
-    "Review": "types",
-    "SearchConfig": "search.config",
-    "ServeConfig": "search.config",
-    "SingleTurnTask": "tasks.base",
-    "TrainConfig": "run.config",
-    "UserError": "errors",
-    "credit": "tasks.environment",
-    "diagnose": "evaluation.diagnose",
-    "evaluate": "run.evaluate",
-    "export": "run.loading",
-    "host_callback": "verify.callback",
-    "load_policy": "run.loading",
-    "read_candidates": "evaluation.candidates",
-    "read_metrics": "evaluation.runs",
-    "run_search": "search.run",
-    "run_study": "studies.run",
-    "serve": "serving.serve",
-    "summarize": "evaluation.metrics",
-    "task": "tasks.adapters.custom",
-    "task_class": "tasks.registry",
-    "train": "run.train",
-    "trl_task": "tasks.adapters.custom",
-    "violation": "tasks.environment",
-    "write_report": "evaluation.report",
+_MODULES = {
+    "errors": "UserError",
+    "evaluation.candidates": "read_candidates",
+    "evaluation.diagnose": "diagnose",
+    "evaluation.metrics": "summarize",
+    "evaluation.report": "write_report",
+    "evaluation.runs": "read_metrics",
+    "methods.base": "method",
+    "methods.step": "Setup Step",
+    "model.policy": "Policy",
+    "run.config": "EvalConfig TrainConfig",
+    "run.evaluate": "evaluate",
+    "run.loading": "export load_policy",
+    "run.train": "train",
+    "run.trainer": "Trainer",
+    "sampling.generate": "generate",
+    "search.config": "SearchConfig",
+    "search.run": "run_search",
+    "serving.config": "ServeConfig",
+    "serving.serve": "serve",
+    "studies.run": "run_study",
+    "tasks.adapters.custom": "task trl_task",
+    "tasks.base": "SingleTurnTask",
+    "tasks.environment": "Environment Move credit violation",
+    "tasks.registry": "task_class",
+    "types": "Attempt Episode Group Problem Prompting Record Reply Review Rewards Tokens",
+    "verify.callback": "host_callback",
 }
-__all__ = list(_HOMES)
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
+if TYPE_CHECKING:  # Editors and type checkers read the same names here.
+    from vpo_jax import kernels as kernels
+    from vpo_jax.errors import UserError as UserError
+    from vpo_jax.evaluation.candidates import read_candidates as read_candidates
+    from vpo_jax.evaluation.diagnose import diagnose as diagnose
+    from vpo_jax.evaluation.metrics import summarize as summarize
+    from vpo_jax.evaluation.report import write_report as write_report
+    from vpo_jax.evaluation.runs import read_metrics as read_metrics
+    from vpo_jax.methods.base import method as method
+    from vpo_jax.methods.step import Setup as Setup, Step as Step
+    from vpo_jax.model.policy import Policy as Policy
+    from vpo_jax.run.config import EvalConfig as EvalConfig, TrainConfig as TrainConfig
+    from vpo_jax.run.evaluate import evaluate as evaluate
+    from vpo_jax.run.loading import export as export, load_policy as load_policy
+    from vpo_jax.run.train import train as train
+    from vpo_jax.run.trainer import Trainer as Trainer
+    from vpo_jax.sampling.generate import generate as generate
+    from vpo_jax.search.config import SearchConfig as SearchConfig
+    from vpo_jax.search.run import run_search as run_search
+    from vpo_jax.serving.config import ServeConfig as ServeConfig
+    from vpo_jax.serving.serve import serve as serve
+    from vpo_jax.studies.run import run_study as run_study
+    from vpo_jax.tasks.adapters.custom import task as task, trl_task as trl_task
+    from vpo_jax.tasks.base import SingleTurnTask as SingleTurnTask
+    from vpo_jax.tasks.environment import (
+        Environment as Environment,
+        Move as Move,
+        credit as credit,
+        violation as violation,
+    )
+    from vpo_jax.tasks.registry import task_class as task_class
+    from vpo_jax.types import (
+        Attempt as Attempt,
+        Episode as Episode,
+        Group as Group,
+        Problem as Problem,
+        Prompting as Prompting,
+        Record as Record,
+        Reply as Reply,
+        Review as Review,
+        Rewards as Rewards,
+        Tokens as Tokens,
+    )
+    from vpo_jax.verify.callback import host_callback as host_callback
+else:
+    __all__ = sorted(_HOMES)
 
-def __getattr__(name: str) -> Any:
-    if name == "kernels":
-        return importlib.import_module("vpo_jax.kernels")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'vpo_jax' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"vpo_jax.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        if name == "kernels":
+            return importlib.import_module("vpo_jax.kernels")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'vpo_jax' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"vpo_jax.{_HOMES[name]}"), name)
 
-
-def __dir__() -> list[str]:
-    return [*__all__, "kernels"]
+    def __dir__() -> list[str]:
+        return [*__all__, "kernels"]

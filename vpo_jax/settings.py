@@ -1,80 +1,102 @@
-"""Settings that training and evaluation share. A field's help, group and range are stated once, here, and the
-command line is made from them. Nothing here imports JAX, so that help answers at once."""
+"""How a config states its fields: a frozen dataclass whose types carry the ranges, and whose docstring has the help.
+
+The command line is made from both. Nothing here imports JAX, so that help answers at once.
+"""
 
 import dataclasses
+import inspect
 import math
 import os
-from collections.abc import Mapping
-from typing import Any
+import re
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from vpo_jax.errors import UserError, check_choice
+from vpo_jax.types import Value
 
 
-def setting(
-    group: str,
-    default: Any,
-    help: str,
-    *,
-    minimum: float | None = None,
-    above: float | None = None,
-    maximum: float | None = None,
-    choices: tuple[str, ...] = (),
-    may_change: bool = False,
-) -> Any:
-    """A config field. With `may_change` it does not alter what a step computes, so a run resumes under any value."""
-    rules = {"minimum": minimum, "above": above, "maximum": maximum, "choices": choices}
-    return dataclasses.field(
-        default=default, metadata={"group": group, "help": help, "may_change": may_change, **rules}
-    )
+class Range(NamedTuple):
+    minimum: float = 0
+    maximum: float = math.inf
+    open: bool = False  # the minimum itself is left out
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
-    """None means a default that depends on the task, the method or the model."""
+Count: TypeAlias = Annotated[int, Range(1)]
+Whole: TypeAlias = Annotated[int, Range()]
+Seed: TypeAlias = Annotated[int, Range(0, 2**31 - 1)]
+Positive: TypeAlias = Annotated[float, Range(open=True)]
+NonNegative: TypeAlias = Annotated[float, Range()]
+Share: TypeAlias = Annotated[float, Range(0, 1)]
+Probability: TypeAlias = Annotated[float, Range(0, 1, open=True)]
+Location: TypeAlias = str | os.PathLike[str]
+Options: TypeAlias = Mapping[str, Value]
+Dtype: TypeAlias = Literal["float32", "bfloat16"]
+CheckpointStep: TypeAlias = Count | Literal["best"]
 
-    task: Any = setting("What", None, "a task's name, or path/to/file.py:name")
-    task_options: Mapping[str, Any] | None = setting("What", None, "the task's settings, as in size=7,squared=true")
-    model: str | None = setting("What", None, "a hub name, a model folder, a run folder, or tiny")
-    data: Any = setting("What", None, "records: a file or a hub id (default: the task's own)")
-    out: str | None = setting("What", None, "the folder for the results", may_change=True)
-    seed: int = setting("What", 0, "all randomness derives from it", minimum=0, maximum=2**31 - 1)
 
-    candidates: int | None = setting("Sampling", None, "answers in one reply (vpo, multi_rlvr, sft: 3)", minimum=1)
-    max_new_tokens: int | None = setting(
-        "Sampling", None, "tokens in a reply (512; 1024 for several answers)", minimum=1
-    )
-    max_prompt_tokens: int | None = setting("Sampling", None, "longer prompts are dropped and counted", minimum=1)
-    max_context_tokens: int | None = setting("Sampling", None, "a longer chat ends (default: the model's)", minimum=2)
-    thinking: bool | None = setting("Sampling", None, "let the chat template turn on thinking (default: off)")
+class Kind(NamedTuple):
+    """What a field's type allows."""
 
-    mesh: str = setting("Machine", "", "as in fsdp=2,tp=2 (default: all devices on fsdp)", may_change=True)
-    dtype: str = setting("Machine", "float32", "of the arithmetic", choices=("float32", "bfloat16"))
-    cache_tokens: int = setting("Machine", 65536, "the sampler's cache on an fsdp shard", minimum=1, may_change=True)
-    workers: int | None = setting(
-        "Machine", None, "verifier processes (default: CPUs, up to 16)", minimum=1, may_change=True
-    )
+    members: frozenset[object] = frozenset()  # such as int, bool and Mapping
+    choices: tuple[str, ...] = ()
+    range: Range | None = None
+    is_list: bool = False  # whether its flag takes several values, with commas between them
+
+    @classmethod
+    def of(cls, hint: object) -> "Kind":
+        origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+        if origin is Literal:
+            return cls(choices=arguments)
+        if origin is Annotated:
+            return cls(frozenset(arguments[:1]), range=arguments[1])
+        if origin in (tuple, Sequence):
+            return cls.of(arguments[0])._replace(is_list=True)
+        if origin not in (typing.Union, types.UnionType):
+            return cls(frozenset([origin or hint]))
+        members, choices, ranges, lists = zip(*map(cls.of, arguments), strict=True)
+        is_list = any(lists) and str not in arguments  # A flag that takes text takes it whole.
+        return cls(frozenset().union(*members), sum(choices, ()), next(filter(None, ranges), None), is_list)
+
+
+def kinds_of(config: type) -> dict[str, Kind]:
+    return {name: Kind.of(hint) for name, hint in typing.get_type_hints(config, include_extras=True).items()}
+
+
+class Checked:
+    """Makes a dataclass check each field against its type's range or choices. Paths become text."""
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if isinstance(value, os.PathLike):
-                object.__setattr__(self, field.name, os.fspath(value))
-            elif value is not None:
-                _check(field.name, value, str(field.type), field.metadata)
+        for name, kind in kinds_of(type(self)).items():
+            if isinstance(value := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(value))
+            elif value is not None and (kind.range or kind.choices):
+                for item in value if kind.is_list and isinstance(value, tuple | list) else [value]:
+                    _check(name, item, kind)
 
 
-def _check(name: str, value: Any, kind: str, rules: Mapping[str, Any]) -> None:
-    if rules["choices"]:
-        check_choice(name, value, rules["choices"])
-    if rules["minimum"] is None and rules["above"] is None:
-        return
-    whole = "int" in kind and "float" not in kind
-    for number in value if isinstance(value, tuple | list) else [value]:
-        if not isinstance(number, int if whole else int | float) or not math.isfinite(number):
-            raise UserError(f"{name} must be a {'whole' if whole else 'finite'} number, not {number!r}.")
-        if rules["minimum"] is not None and number < rules["minimum"]:
-            raise UserError(f"{name} is {number}. Make it at least {rules['minimum']}.")
-        if rules["above"] is not None and number <= rules["above"]:
-            raise UserError(f"{name} is {number}. Make it more than {rules['above']}.")
-        if rules["maximum"] is not None and number > rules["maximum"]:
-            raise UserError(f"{name} is {number}. Make it at most {rules['maximum']}.")
+def _check(name: str, value: Value, kind: Kind) -> None:
+    if kind.range is None or (kind.choices and isinstance(value, str)):
+        return check_choice(name, value, kind.choices)
+    whole, (minimum, maximum, strict) = int in kind.members, kind.range
+    if not isinstance(value, int if whole else int | float) or not math.isfinite(value):
+        raise UserError(f"{name} must be a {'whole' if whole else 'finite'} number, not {value!r}.")
+    if value < minimum or (strict and value == minimum):
+        raise UserError(f"{name} is {value}. Make it {'more than' if strict else 'at least'} {minimum}.")
+    if value > maximum:
+        raise UserError(f"{name} is {value}. Make it at most {maximum}.")
+
+
+def defaults_of(config: type) -> dict[str, Value]:
+    return {field.name: field.default for field in dataclasses.fields(config)}
+
+
+def help_of(config: type) -> dict[str, tuple[str, str]]:
+    """Each field's heading and help, from the docstrings of the class and its bases."""
+    found = {}
+    for base in reversed(config.__mro__):
+        for heading, body in re.findall(r"^(\w.*):\n((?: .*\n?)+)", inspect.cleandoc(base.__doc__ or ""), re.M):
+            for name, text in re.findall(r"^  (\w+): (.*(?:\n   .*)*)", body, re.M):
+                found[name] = heading, " ".join(text.split())
+    return found

@@ -1,10 +1,20 @@
-"""The types that the parts of the package hand to each other. Importing this loads neither JAX nor NumPy."""
+"""The types that the parts of the package hand to each other. Importing this loads neither JAX nor NumPy.
+
+In shapes, B counts a step's problems, G the episodes of a group, T an episode's turns, M the candidates in a reply,
+D the objectives, and L the tokens of a row.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    import jax
+    import numpy as np
 
 Value: TypeAlias = Any  # the user's own data: a field of a record, an option, or an environment's world or action
 Tree: TypeAlias = Any  # a pytree of arrays, such as weights or an optimizer's state
@@ -13,6 +23,11 @@ Record: TypeAlias = Mapping[str, Value]
 Json: TypeAlias = dict[str, Value]  # a record as it is stored
 Message: TypeAlias = dict[str, str]  # {"role": ..., "content": ...}
 Split: TypeAlias = Literal["train", "test"]
+# Why an episode ended: the task said so, its last reply hit the token limit or held no legal action, it ran out of
+# turns or of context, or its verifier crashed or hung.
+Stop: TypeAlias = Literal["done", "truncated", "unparsed", "turn_limit", "context", "crash", "timeout"]
+
+WRONG = "That answer is wrong."  # all the feedback there is where a record has no public checks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +37,11 @@ class Attempt:
     text: str
     feedback: str = ""  # shown when it is revised
     solved: bool = False  # never shown: a verdict on it is scored against this
+
+    @classmethod
+    def reviewed(cls, text: str, review: Review | None, solved: bool = False) -> Attempt:
+        """An answer with the feedback that it gets if it is wrong: what the public checks found, or a bare "wrong"."""
+        return cls(text, review.feedback if review and not review.passed else WRONG, solved)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,3 +86,123 @@ class Feedback:
     state: Value = None  # what the next `step` takes
     marks: tuple[str, ...] = ()  # for transcripts: the rules that this turn broke
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)  # of the episode so far, for the metrics
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reply:
+    """What the policy wrote."""
+
+    text: str  # without special tokens
+    token_ids: np.ndarray  # [L], as sampled, with the stop token if one was drawn
+    logprobs: np.ndarray  # [L], of each token, at the temperature that it was drawn at
+    stop: Literal["stop", "length"]  # whether a stop token ended it, or the token limit
+    entropy: float = 0.0  # summed over the tokens
+    confidence: float | None = None  # over its last tokens, if that was asked for
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Problem:
+    """A record, posed."""
+
+    index: int  # among the records
+    record: Record
+    prompting: Prompting
+    messages: list[Message]
+    prompt: np.ndarray  # the messages as ids
+    state: Value  # what the task's first `step` takes
+    objectives: tuple[str, ...]  # [D] their names
+    weights: tuple[float, ...]  # [D] the goal if the prompt states one, else the deployment weights
+    floors: tuple[float, ...]  # [D] the lowest rewards
+    signals: tuple[str, ...] = ()  # the names of the task's other rewards
+    is_environment: bool = False
+    turns_taken: int = 0  # if it is posed from the middle of an episode
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Turn:
+    """One reply, and the task's response to it."""
+
+    context: np.ndarray  # all the ids that it was sampled after
+    reply: Reply
+    rewards: np.ndarray  # [M, D]; zeros if it was not scored
+    feedback: Feedback  # without candidates if it was not scored
+    signals: Mapping[str, float] = dataclasses.field(default_factory=dict)  # the task's, and any that a method adds
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Episode:
+    """One rollout. A single-turn task's has one turn, and a chain of revisions has a turn for each answer."""
+
+    turns: tuple[Turn, ...]
+    stop: Stop
+    scripted: bool = False  # the task's script wrote it, so its log-probs are zeros
+    error: str = ""  # what the verifier said when it failed
+
+    @property
+    def failed(self) -> bool:
+        """Whether the verifier crashed or hung, which says nothing about the answer."""
+        return self.stop in ("crash", "timeout")
+
+    @property
+    def truncated(self) -> bool:
+        """Whether any of its replies hit the token limit."""
+        return any(turn.reply.stop == "length" for turn in self.turns)
+
+    @property
+    def candidates(self) -> tuple[Candidate, ...]:
+        """The answers in its last reply; none if that was not scored."""
+        return self.turns[-1].feedback.candidates
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Each turn's answer, as a prompt for a revision or a verdict takes it."""
+        answers = [answer for turn in self.turns for answer in turn.feedback.candidates[:1]]
+        return [Attempt.reviewed(answer.text, answer.review, answer.solved) for answer in answers]
+
+    @functools.cached_property
+    def rewards(self) -> np.ndarray:
+        """`[M, D]`, summed over the turns."""
+        return functools.reduce(operator.add, [turn.rewards for turn in self.turns])
+
+    @functools.cached_property
+    def length(self) -> int:
+        """The number of tokens that the policy wrote."""
+        return sum(len(turn.reply.token_ids) for turn in self.turns)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    """The episodes of one problem."""
+
+    problem: Problem
+    episodes: tuple[Episode, ...]
+
+
+class Rewards(NamedTuple):
+    """What an estimator reads: one step's rewards as arrays. Padding holds 0, and is masked."""
+
+    values: jax.Array  # [B, G, M, D] the objectives of whole episodes; a missing candidate holds the floor
+    mask: jax.Array  # [B, G] false for an episode that leaves its group, as when its verifier crashed
+    dim_mask: jax.Array  # [B, D] false where a problem has fewer objectives
+    weights: jax.Array  # [B, D] the deployment weights, or the goal if the prompt states one
+    floors: jax.Array  # [B, D] the lowest rewards
+    lengths: jax.Array  # [B, G] tokens written
+    distinct: jax.Array  # [B, G, M] true if it parsed, and no earlier candidate of its reply gave that answer
+    scripted: jax.Array  # [B, G] true if the task's script wrote the episode
+    turn_values: jax.Array  # [B, G, T, D] the objectives of each turn's first candidate
+    turn_lengths: jax.Array  # [B, G, T] tokens written; 0 where there is no turn
+    signals: dict[str, jax.Array]  # [B, G, T] each; an environment's are oracle, violations, credits and progress
+    step: jax.Array  # [] from 1, for schedules
+    max_new_tokens: jax.Array  # [] the token limit of a reply
+
+
+class Tokens(NamedTuple):
+    """What a loss reads. Each field is `[..., L]`, with one row's tokens along the last axis, and 0 where masked."""
+
+    logprobs: jax.Array  # under the policy that is being trained
+    old_logprobs: jax.Array  # when the token was sampled; on a scripted token, `logprobs` without its gradient
+    reference_logprobs: jax.Array  # under the starting policy
+    entropy: jax.Array  # of the policy's distribution at the token
+    advantages: jax.Array
+    mask: jax.Array  # true on the tokens that are trained on: not on observations or padding
+    scripted: jax.Array  # true on tokens that a script wrote

@@ -1,15 +1,19 @@
-"""Loading a user's Python file, in this process and again in each verifier worker."""
+"""Users' own Python: loading it from "file.py:name", naming it in a run's config, and explaining its errors."""
 
 import contextlib
 import dataclasses
 import hashlib
+import os
 import sys
 import traceback
 import types
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from vpo_jax.errors import UserError
+from vpo_jax.types import Value
+
+LABEL = "python:"  # opens the name of an object that no file holds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,24 +22,25 @@ class UserFile:
 
     path: Path
     source: bytes = dataclasses.field(repr=False)
+    flag: str = "task"
 
     @classmethod
-    def read(cls, path: str) -> "UserFile":
+    def read(cls, path: str, flag: str = "task") -> "UserFile":
         try:
             absolute = Path(path).expanduser().resolve()
-            return cls(absolute, absolute.read_bytes())
+            return cls(absolute, absolute.read_bytes(), flag)
         except FileNotFoundError:
-            raise UserError(f"{path}: no such file. Check the path in --task=path/to/file.py:name.") from None
+            raise UserError(f"{path}: no such file. Check the path in --{flag}=path/to/file.py:name.") from None
         except OSError as error:
             raise UserError(f"{path}: cannot be read ({error.strerror}). Name a readable Python file.") from None
 
-    def get(self, name: str) -> Any:
+    def get(self, name: str) -> Value:
         """The object that the file calls `name`."""
         module = self._module()
         if not hasattr(module, name):
             own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
             raise UserError(
-                f"Write --task={self.path}:NAME, with a name that the file defines"
+                f"Write --{self.flag}={self.path}:NAME, with a name that the file defines"
                 f"{f', not {name!r}' if name else ''}. Its functions and classes: {', '.join(own) or 'none'}."
             )
         return getattr(module, name)
@@ -54,8 +59,43 @@ class UserFile:
                 exec(compile(self.source, self.path, "exec"), vars(module))
         except (Exception, SystemExit) as error:
             del sys.modules[name]
-            raise UserError(f"Cannot load {self.path}: {describe(error, str(self.path))}. Mend the file.") from error
+            raise UserError(f"Cannot load {self.path}: {describe(error, str(self.path))}. Fix the file.") from error
         return module
+
+
+def split_reference(spec: str, flag: str) -> tuple[str, str] | None:
+    """The file and the name in "file.py:name", or None for any other text."""
+    if spec.startswith(LABEL):
+        raise UserError(
+            f"The {flag} {spec!r} was a Python object, which cannot be loaded by name. "
+            f"Pass the {flag} again: the object from Python, or --{flag}=path/to/file.py:name."
+        )
+    path, _, name = (spec, "", "") if spec.lower().endswith(".py") else spec.rpartition(":")
+    return (path, name) if path.lower().endswith(".py") else None
+
+
+def load(spec: object, flag: str) -> Value:
+    """The object that "file.py:name" stands for. Anything but text stands for itself."""
+    if not isinstance(spec, str):
+        return spec
+    if (reference := split_reference(spec, flag)) is None:
+        raise UserError(f"Cannot read the {flag} {spec!r}. Write it as --{flag}=path/to/file.py:name.")
+    return UserFile.read(reference[0], flag).get(reference[1])
+
+
+def name_of(spec: object, label: str = "") -> str:
+    """A stable name for config.json: "/path/file.py:name" where that would load it again, or else a label."""
+    if isinstance(spec, str):
+        reference = None if spec.startswith(LABEL) else split_reference(spec, "")
+        return f"{os.path.realpath(os.path.expanduser(reference[0]))}:{reference[1]}" if reference else spec
+    # A script would start its run again if it were loaded, and a package's module may import its neighbours.
+    module = sys.modules.get(getattr(spec, "__module__", ""))
+    path = getattr(module, "__file__", None) or ""
+    if module and path.endswith(".py") and module.__name__ != "__main__" and not module.__package__:
+        for name, value in vars(module).items():
+            if value is spec:
+                return f"{os.path.realpath(path)}:{name}"
+    return LABEL + (label or getattr(spec, "__qualname__", type(spec).__qualname__))
 
 
 def describe(error: BaseException, filename: str | None) -> str:
@@ -63,3 +103,18 @@ def describe(error: BaseException, filename: str | None) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == filename]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"
+
+
+@contextlib.contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Turns an error in tracing a user's function into one that says whose it is, and where."""
+    try:
+        yield
+    except Exception as error:
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        libraries = sys.prefix, sys.base_prefix, os.path.dirname(__file__)
+        own = next((file for file in reversed(files) if not file.startswith(libraries)), None)
+        raise UserError(
+            f"{what} failed: {describe(error, own)}\nIt is compiled, so write it with jax.numpy, "
+            "and with `jnp.where` in place of an `if` on an array."
+        ) from error

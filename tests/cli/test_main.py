@@ -9,10 +9,10 @@ from vpo_jax import TrainConfig
 from vpo_jax.cli import flags
 from vpo_jax.cli.commands import COMMANDS
 from vpo_jax.cli.main import main
+from vpo_jax.methods.registry import METHODS
 from vpo_jax.studies.run import STUDIES
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
-from vpo_jax.training.methods import METHODS
 
 
 @pytest.fixture

@@ -5,8 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow, read_candidates, write_candidates

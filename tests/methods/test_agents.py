@@ -17,7 +17,9 @@ def train(out, **settings):
 
 @pytest.mark.parametrize("method", ["vpr", "mc_pr"])
 def test_a_game_trains_and_logs_its_oracle(tmp_path, method):
-    options = {"task": "tictactoe", "task_options": {"oracle_flip": 0.5}, "value_rollouts": 2}
+    options = {"task": "tictactoe", "task_options": {"oracle_flip": 0.5}} | (
+        {"value_rollouts": 2} if method == "mc_pr" else {}
+    )
     lines = metrics_of(train(tmp_path, **SHARED, **options, method=method))
     assert lines[0]["grad_norm"] > 0 and lines[0]["logprob_gap"] < 1e-5
     assert 0 < lines[0]["oracle_disagreement"] < 1

@@ -1,14 +1,13 @@
 import itertools
 import shutil
-import types
 import zlib
 
 import pytest
 
 import vpo_jax
 from tests.support import metrics_of, read_lines
+from vpo_jax.methods import reves, step
 from vpo_jax.tasks.builtin.vpo.maze import Maze
-from vpo_jax.training import collection, reves
 from vpo_jax.types import Attempt
 
 RECORDS = [{"prompt": Maze(small=True).prompt(maze)} for maze in Maze(small=True).records("test")[:4]]
@@ -43,13 +42,10 @@ def test_a_chain_that_recovers_gives_revisions_and_verifications():
 @pytest.mark.parametrize("balance, right", [(True, 6), (False, 2)])
 def test_the_mix_keeps_its_shares_and_balances_verdicts(balance, right):
     rows = [{"kind": "original"}, {"kind": "revision"}, *({"kind": "verification", "solved": i == 0} for i in range(6))]
-    config = types.SimpleNamespace(
-        prompts_per_step=8, revision_share=0.25, verification_share=0.5, balance_verdicts=balance
-    )
-    steps = [reves.mix(rows, place, config) for place in range(3)]
+    steps = [reves.mix(rows, place, 8, 0.25, 0.5, balance) for place in range(3)]
     assert {"".join(row["kind"][0] for row in step) for step in steps} == {"oorrvvvv"}
     assert sum(row.get("solved", False) for step in steps for row in step) == right
-    assert reves.mix(rows[:1], 0, config) == rows[:1] * 8
+    assert reves.mix(rows[:1], 0, 8, 0.25, 0.5, balance) == rows[:1] * 8
 
 
 def test_the_augmented_set_is_saved_and_a_run_resumes_inside_an_epoch(run):
@@ -74,16 +70,16 @@ def test_an_epoch_without_a_recovery_trains_on_the_originals_and_says_so(run, ca
 
 
 def test_outcome_trains_whole_chains_until_the_budget_is_spent(run, monkeypatch):
-    groups, sample = [], collection.sample_chains
-    monkeypatch.setattr(collection, "sample_chains", lambda *given: groups.extend(found := sample(*given)) or found)
+    groups, sample = [], step.sample_chains
+    monkeypatch.setattr(step, "sample_chains", lambda *given: groups.extend(found := sample(*given)) or found)
     (line,) = metrics_of(run(method="outcome", token_budget=1))
     chains = [episode for group in groups for episode in group.episodes]
     assert {len(chain.turns) for chain in chains} == {1, 2, 3} and line["grad_norm"] > 0
     for chain in chains:
-        right = [lucky(turn.text) for turn in chain.turns]
+        right = [lucky(turn.reply.text) for turn in chain.turns]
         assert not any(right[:-1]) and (right[-1] or len(right) == 3) and chain.rewards.item() == right[-1]
         for earlier, later in itertools.pairwise(chain.turns):
-            assert f" {' '.join(map(str, earlier.reply.tokens[:-1]))} " in f" {' '.join(map(str, later.context))} "
+            assert f" {' '.join(map(str, earlier.reply.token_ids[:-1]))} " in f" {' '.join(map(str, later.context))} "
     assert line["sampled_tokens"] == sum(chain.length for chain in chains) and line["logprob_gap"] < 1e-5
 
 

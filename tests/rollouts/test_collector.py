@@ -1,4 +1,3 @@
-import contextlib
 import dataclasses
 import sys
 import time
@@ -9,18 +8,19 @@ import numpy as np
 import pytest
 
 import vpo_jax
-from tests.support import SMOL, assert_trees_close, plain_logprobs, repeated, small_policy
+from tests.support import SMOL, assert_trees_close, plain_logprobs, plan_of, repeated, small_policy
 from vpo_jax.model.hugging_face import find_model
-from vpo_jax.rollouts.metrics import episode_metrics
+from vpo_jax.model.logprobs import Softmax
+from vpo_jax.rollouts.collector import Collector
+from vpo_jax.rollouts.metrics import episode_metrics, step_metrics, transcript
 from vpo_jax.rollouts.problems import pose
-from vpo_jax.run import assembly, defaults
+from vpo_jax.rollouts.scorer import PoolScorer
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.training import collection
-from vpo_jax.training.batching import episode_rows, weighted_rows
+from vpo_jax.sampling.engine import Engine
+from vpo_jax.training.batching import episode_rows, minibatches
 from vpo_jax.training.learner import Learner
-from vpo_jax.training.trainer import problem_stream
+from vpo_jax.training.trainer import BaseTrainer
 from vpo_jax.types import Prompting
-from vpo_jax.verify.pool import VerifierPool
 
 
 class Countdown(vpo_jax.Environment):
@@ -67,18 +67,23 @@ def policy_on(mesh="fsdp=1"):
     return small_policy(mesh, sizes={"vocab_size": 49152, "layers": 2})
 
 
-@contextlib.contextmanager
-def collecting(task, chat, policy, **settings):
-    config = vpo_jax.TrainConfig(method="outcome", max_new_tokens=4, group_size=2, kl_coef=0.0, **settings)
-    config = defaults.fill_training(config, task, 200, policy.spec.mesh)
-    with VerifierPool(task, workers=2) as pool:
-        yield config, assembly.make_collector(config, task, chat, pool, policy.spec.mesh)
+def step_plan(task, **settings):
+    shared = {"method": "outcome", "max_new_tokens": 4, "group_size": 2, "kl_coef": 0.0}
+    return plan_of(task=task, context=200, **shared | settings).step
 
 
 def play(task, chat, records, policy):
-    with collecting(task, chat, policy) as (config, collector):
-        problems = [pose(task, chat, index, record, Prompting()) for index, record in enumerate(records)]
-        return config, collector, collector.sample(policy, problems, 2, (0,))
+    plan, problems = step_plan(task), [pose(task, chat, i, record, Prompting()) for i, record in enumerate(records)]
+    with PoolScorer(task, workers=2, shared=False) as scorer:
+        return Collector(task, chat, Engine(policy, chat, plan.sampling), scorer, plan.limits).sample(
+            problems, 2, [(0,)]
+        )
+
+
+def gradient_of(task, chat, groups):
+    plan = step_plan(task)
+    learner = Learner(policy_on(), Softmax(1.0, chat.size), plan.loss, plan.optimizer, plan.batching)
+    return learner.gradient(minibatches(groups, np.ones((3, 2)), plan.batching)[0])
 
 
 RECORDS = [{"turns": 3}, {"turns": 1}, {"turns": 4}]
@@ -86,16 +91,16 @@ RECORDS = [{"turns": 3}, {"turns": 1}, {"turns": 4}]
 
 @pytest.mark.parametrize("task", [Countdown(), FreshCountdown()], ids=["growing", "fresh"])
 def test_each_turns_advantage_lands_on_its_own_tokens_with_their_sampling_logprobs(task, chat):
-    config, collector, groups = play(task, chat, RECORDS, policy_on())
+    groups = play(task, chat, RECORDS, policy_on())
     episodes = [episode for group in groups for episode in group.episodes]
     assert [len(episode.turns) for episode in episodes] == [3, 3, 1, 1, 4, 4]
     rows = []
     for episode in episodes:
-        own = episode_rows(episode, [1.0, 2.0, 3.0, 4.0])
+        own = episode_rows(episode, np.arange(1.0, 5), 1.0)
         assert len(own) == (1 if task.growing_chat else len(episode.turns))
         tokens, advantages = (np.concatenate([getattr(row, x) for row in own]) for x in ("tokens", "advantages"))
         for number, turn in enumerate(episode.turns, 1):
-            np.testing.assert_array_equal(tokens[advantages == number], turn.reply.tokens)
+            np.testing.assert_array_equal(tokens[advantages == number], turn.reply.token_ids)
         rows += own
     last = chat.tokenizer.decode(episodes[0].turns[-1].context)
     assert last.endswith("<|im_end|>\n<|im_start|>user\n1 to go.<|im_end|>\n<|im_start|>assistant\n")
@@ -103,29 +108,28 @@ def test_each_turns_advantage_lands_on_its_own_tokens_with_their_sampling_logpro
 
     sequences, where = repeated([(row.prompt, row.tokens) for row in rows])
     logprobs = jax.jit(lambda policy: plain_logprobs(policy, sequences)[0])(policy_on())[where]
-    written, old = (np.concatenate([getattr(row, x) for row in rows]) for x in ("written", "old_logprobs"))
-    np.testing.assert_allclose(old[written], logprobs[written], atol=1e-4)
-    learner = Learner(config, policy_on(), collector.sampler.distribution.softmax)
-    _, stats = learner.gradient(weighted_rows(groups, np.ones((3, 2, 4)), np.ones((3, 2), bool), "token", 4))
+    written, old = (np.concatenate([getattr(row, x) for row in rows]) for x in ("weights", "old_logprobs"))
+    np.testing.assert_allclose(old[written > 0], logprobs[written > 0], atol=1e-4)
+    _, stats = gradient_of(task, chat, groups)
     assert stats["logprob_gap"] < 1e-5 and stats["loss"] == pytest.approx(-1, abs=1e-5)
 
 
 def test_a_growing_chat_on_a_mesh_equals_one_on_one_device(chat):
     def tokens(mesh):
-        groups = play(Countdown(), chat, RECORDS, policy_on(mesh))[2]
-        return [turn.reply.tokens.tolist() for group in groups for episode in group.episodes for turn in episode.turns]
+        groups = play(Countdown(), chat, RECORDS, policy_on(mesh))
+        return [
+            turn.reply.token_ids.tolist() for group in groups for episode in group.episodes for turn in episode.turns
+        ]
 
     assert tokens("fsdp=2,tp=2") == tokens("fsdp=1")
 
 
 def test_coarse_padding_changes_neither_episodes_nor_gradient(chat):
     def outcome(task):
-        config, collector, groups = play(task, chat, RECORDS, policy_on())
-        assert collector.sampler.few_shapes == task.small
-        config = dataclasses.replace(config, kl_coef=0.0)
-        learner = Learner(config, policy_on(), collector.sampler.distribution.softmax, task.small)
-        rows = weighted_rows(groups, np.ones((3, 2, 4)), np.ones((3, 2), bool), "token", 4)
-        return [row.tokens.tolist() for row in rows], learner.gradient(rows)[0]
+        groups = play(task, chat, RECORDS, policy_on())
+        assert step_plan(task).sampling.few_shapes == step_plan(task).batching.few_shapes == task.small
+        tokens = [turn.reply.token_ids.tolist() for group in groups for x in group.episodes for turn in x.turns]
+        return tokens, gradient_of(task, chat, groups)[0]
 
     (tokens, gradient), (coarse_tokens, coarse_gradient) = outcome(Countdown()), outcome(Countdown(small=True))
     assert coarse_tokens == tokens
@@ -139,10 +143,10 @@ def test_coarse_padding_changes_neither_episodes_nor_gradient(chat):
 )
 def test_a_fault_ends_only_its_own_episode_and_is_counted(task, faults, chat):
     records = [*({"turns": 3, "fault": fault} for fault in faults), {"turns": 9}, {"turns": 2}]
-    groups = play(task, chat, records, policy_on())[2]
-    metrics = episode_metrics(groups)
+    groups = play(task, chat, records, policy_on())
+    metrics = step_metrics(groups)
     assert [metrics[f"stop/{stop}"] for stop in [*faults, "turn_limit"]] == [0.2] * 4
-    assert [episode.figures()["success"] for episode in groups[-1].episodes] == [1, 1]
+    assert [episode_metrics(episode)["success"] for episode in groups[-1].episodes] == [1, 1]
 
 
 def test_an_unparsed_action_costs_a_growing_chat_only_the_turn(chat):
@@ -150,15 +154,51 @@ def test_an_unparsed_action_costs_a_growing_chat_only_the_turn(chat):
         def refuse(self, world):
             return vpo_jax.Move((*world[:2], 2), "What?")
 
-    episode = play(Picky(), chat, [{"turns": 2, "fault": "unparsed"}, *RECORDS[1:]], policy_on())[2][0].episodes[0]
-    assert [turn["rewards"]["oracle"] for turn in episode.transcript("")] == [0, -1, 0]
-    assert episode.figures()["success"] == 1
+    group = play(Picky(), chat, [{"turns": 2, "fault": "unparsed"}, *RECORDS[1:]], policy_on())[0]
+    episode = group.episodes[0]
+    assert [turn["rewards"]["oracle"] for turn in transcript(group.problem, episode)] == [0, -1, 0]
+    assert episode_metrics(episode)["success"] == 1
 
 
 def test_a_states_value_counts_only_the_turns_that_are_left(chat):
-    task, policy = FreshCountdown(), policy_on()
-    with collecting(task, chat, policy, prompts_per_step=2, value_rollouts=2) as (config, collector):
-        stream = problem_stream(config, task, chat, [{"turns": 4}, {"turns": 5}])
-        groups = collection.sample_with_values(collection.Step(1, config, stream, collector, policy)).groups
-    values = {group.problem.record["turns"]: [turn.value for turn in group.episodes[0].turns] for group in groups}
+    plan = step_plan(FreshCountdown(), method="mc_pr", prompts_per_step=2, value_rollouts=2)
+    plan = dataclasses.replace(plan, setup=dataclasses.replace(plan.setup, records=[{"turns": 4}, {"turns": 5}]))
+    with PoolScorer(plan.setup.task, workers=2, shared=False) as scorer:
+        groups = BaseTrainer(plan, chat, policy_on(), scorer).rollout()
+    values = {x.problem.record["turns"]: [turn.signals["value"] for turn in x.episodes[0].turns] for x in groups}
     assert values == {4: [1, 1, 1, 1], 5: [0, 0, 0, 0]}
+
+
+def test_a_reply_that_is_cut_in_the_middle_of_a_chat_counts_as_truncated(chat):
+    groups = play(Countdown(), chat, [{"turns": 4}, {"turns": 9}, {"turns": 1}], policy_on())
+    episodes = [episode for group in groups for episode in group.episodes]
+    cut = [[turn.reply.token_ids[-1] not in chat.stop_ids for turn in episode.turns] for episode in episodes]
+    assert any(any(own) and not own[-1] for own in cut)
+    assert step_metrics(groups)["truncated"] == np.mean([any(own) for own in cut])
+    (rows,) = minibatches(groups, np.ones((3, 2)), step_plan(Countdown(), mask_truncated=True).batching)
+    assert len(rows) == sum(not any(own) for own in cut)
+
+
+def test_replies_are_scored_while_others_are_still_being_written(chat, tmp_path):
+    """The sampler holds its second reply back until the first has reached the verifier."""
+
+    class Noting(Countdown):
+        def act(self, world, action):
+            (tmp_path / action).touch()
+            return super().act(world, action)
+
+    class Waiting(list):
+        submit = list.extend
+
+        def results(self):
+            while self:
+                request, deadline = self.pop(0), time.monotonic() + 60
+                while request.id and not (tmp_path / "0").exists():
+                    assert time.monotonic() < deadline
+                    time.sleep(0.01)
+                yield {request.id: vpo_jax.Reply(str(request.id), np.ones(1, int), np.zeros(1), "stop")}
+
+    with PoolScorer(task := Noting(), workers=1, shared=False) as scorer:
+        collector = Collector(task, chat, Waiting(), scorer, step_plan(task).limits)
+        (group,) = collector.sample([pose(task, chat, 0, {"turns": 1}, Prompting())], 2, [(0,)])
+    assert [episode.rewards.item() for episode in group.episodes] == [1, 1]

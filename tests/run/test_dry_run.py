@@ -4,13 +4,10 @@ import re
 import jax
 import pytest
 
-from tests.support import SMALL
+from tests.support import SMALL, plan_of
 from vpo_jax import TrainConfig
 from vpo_jax.model.decoder import ModelSpec
-from vpo_jax.model.sharding import make_mesh
-from vpo_jax.run.defaults import fill_training
 from vpo_jax.run.dry_run import dry_run, programs
-from vpo_jax.tasks.builtin.vpo.maze import Maze
 
 SHAPES = {"task": "maze", "prompts_per_step": 4, "max_prompt_tokens": 200, "max_new_tokens": 32, "dtype": "bfloat16"}
 
@@ -19,10 +16,9 @@ SHAPES = {"task": "maze", "prompts_per_step": 4, "max_prompt_tokens": 200, "max_
 def test_the_sampler_and_the_update_lower_for_accelerators(monkeypatch, platform, attention):
     monkeypatch.setattr(ModelSpec, "on_cpu", False)
     jax.clear_caches()
-    mesh = make_mesh("fsdp=2,tp=2")
-    config = fill_training(TrainConfig(**SHAPES), Maze(), 4096, mesh)
+    plan = plan_of(**SHAPES, mesh="fsdp=2,tp=2", attention=attention)
     text = {}
-    for name, program in programs(config, ModelSpec(SMALL, mesh, "bfloat16", attention=attention), 200).items():
+    for name, program in programs(plan, SMALL, 200).items():
         leaves, tree = jax.tree.flatten(program.arguments)
 
         def flat(*leaves, program=program, tree=tree):

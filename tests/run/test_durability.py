@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 import vpo_jax
 from tests.support import finish, metrics_of, nearly, on_two_hosts, start_vpo
 
+OWN = Path(__file__).parents[2] / "examples" / "own_method.py"
 STEPS = 14  # Ten records, four to a step: several epochs.
 
 
@@ -48,7 +50,18 @@ def steps_logged(out):
     return (out / "metrics.jsonl").read_bytes().count(b"\n") if (out / "metrics.jsonl").exists() else 0
 
 
-def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(flags, whole, tmp_path):
+@pytest.mark.parametrize("own", [False, True], ids=["built in", "own method, loss and optimizer"])
+def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(flags, whole, tmp_path, tmp_path_factory, own):
+    if own:
+        parts = {"method": "my_grpo", "loss": "plain_gradient", "optimizer": "lion"}
+        flags, built_in, whole = (
+            [*flags, *(f"--{x}={OWN}:{name}" for x, name in parts.items())],
+            whole,
+            tmp_path_factory.mktemp("own"),
+        )
+        finish(start_vpo(*flags, f"--out={whole}"))
+        assert metrics_of(whole)[-1]["entropy"] != metrics_of(built_in)[-1]["entropy"]
+
     def saving():
         return steps_logged(tmp_path) > 3 and any(tmp_path.glob("checkpoints/*tmp*"))
 
@@ -70,7 +83,7 @@ def test_a_signal_saves_and_a_second_process_is_refused(flags, maze_run, tmp_pat
     try:
         wait_for(lambda: steps_logged(tmp_path) >= 2, process)
         with pytest.raises(vpo_jax.UserError, match="Another process is running"):
-            vpo_jax.train(vpo_jax.TrainConfig(**maze_run | {"task_options": {"train_size": "10"}}, out=tmp_path))
+            vpo_jax.train(vpo_jax.TrainConfig(**maze_run, out=tmp_path))
     finally:
         os.killpg(process.pid, number)
     _, err = finish(process, 128 + number)

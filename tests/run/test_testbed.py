@@ -1,12 +1,18 @@
 import dataclasses
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
+from tests.support import plan_of
 from vpo_jax import EvalConfig, TrainConfig, UserError, train
 from vpo_jax.data.held_out import is_training_data
-from vpo_jax.run import run_folder, testbed
+from vpo_jax.files import write_json
+from vpo_jax.run import testbed
+from vpo_jax.run.description import describe
 
+STORED = Path(__file__).parents[1] / "stored" / "format-1"
 PUZZLE = '{"puzzle": "2461.."}\n'
 
 
@@ -19,10 +25,10 @@ def home(tmp_path, monkeypatch):
 
 
 def described(folder, **settings):
-    """A run's folder, as far as its settings go."""
-    folder.mkdir()
-    config = TrainConfig(task="n_queens", method="grpo", candidates=1, eval_temperature=0.7, **settings)
-    run_folder.write_json(folder / "config.json", run_folder.describe(config, ""))
+    """A stored run, with other settings."""
+    shutil.copytree(STORED / "full", folder, ignore=shutil.ignore_patterns("eval", "vpo_jax.json"))
+    plan = plan_of(task="n_queens", method="grpo", context=8192, **settings)
+    write_json(folder / "config.json", describe(plan.settings, (), plan.evaluation.tests))
     return EvalConfig(run=folder)
 
 
@@ -60,13 +66,20 @@ def test_neither_training_nor_a_run_is_evaluated_on_the_training_file(home):
     for data in (None, "~/train.jsonl"):
         with pytest.raises(UserError, match="Pass unseen records"):
             testbed.Testbed.open(dataclasses.replace(config, data=data), inside_run="eval")
-    assert len(testbed.Testbed.open(dataclasses.replace(config, data="~/test.jsonl"), inside_run="eval").records) == 1
+    assert (
+        len(testbed.Testbed.open(dataclasses.replace(config, data="~/test.jsonl"), inside_run="eval").tests.records)
+        == 1
+    )
 
 
 def test_the_runs_dtype_holds_unless_another_is_given(home):
     config = described(home / "run", dtype="bfloat16", eval_data="~/test.jsonl")
-    configs = config, dataclasses.replace(config, dtype="float32"), EvalConfig(model="m", task="circle_packing")
-    assert [testbed.Testbed.open(x, inside_run=None).config.dtype for x in configs] == ["bfloat16", *["float32"] * 2]
+    configs = (
+        config,
+        dataclasses.replace(config, dtype="float32"),
+        EvalConfig(model=home / "run" / "model", task="circle_packing"),
+    )
+    assert [testbed.Testbed.open(x, inside_run=None).model.dtype for x in configs] == ["bfloat16", *["float32"] * 2]
 
 
 @pytest.mark.parametrize("left_by_training", [False, True])
@@ -75,13 +88,13 @@ def test_results_are_replaced_only_by_their_like(home, left_by_training):
 
     def claim(**changes):
         opened = testbed.Testbed.open(dataclasses.replace(config, **changes), inside_run="eval")
-        opened.claim_out(opened.label())
-        return opened.label()
+        opened.claim()
+        return opened.label
 
     label = claim()
     stored = {name: label[name] for name in ("model", "task")} if left_by_training else label
     (home / "run" / "eval" / "results.json").write_text(json.dumps(stored))
     assert claim(pool=5, task_options={"size": 6}, data=home / "test.jsonl") == label
     for name, value in [("temperature", 0.1), ("data", "~/train.jsonl"), ("task_options", {"max_blanks": 2})]:
-        with pytest.raises(UserError, match=f"something else: {name} is"):
+        with pytest.raises(UserError, match=f"different evaluation: {name} is"):
             claim(**{name: value})

@@ -9,23 +9,15 @@ import pytest
 
 import vpo_jax
 from tests.support import metrics_of, read_lines
-from vpo_jax import EvalConfig, TrainConfig, UserError
+from vpo_jax import EvalConfig, SearchConfig, UserError
+from vpo_jax.cli.main import main
+from vpo_jax.rollouts.collector import Collector
 from vpo_jax.run.checkpoints import check_location
 from vpo_jax.tasks.builtin.vpo.maze import Maze
-from vpo_jax.training import collection, update
-from vpo_jax.training.advantages import alpha_at
-from vpo_jax.training.methods import METHODS
+from vpo_jax.training import update
 
 IDS = np.arange(12).reshape(1, 12)
 RECORDS = [{"prompt": Maze(small=True).prompt(maze)} for maze in Maze(small=True).records("test")[:4]]
-
-
-@pytest.fixture
-def run(maze_run, tmp_path):
-    def train(name="run", **settings):
-        return vpo_jax.train(TrainConfig(**maze_run | {"steps": 2, "out": tmp_path / name} | settings))
-
-    return train
 
 
 @pytest.fixture
@@ -54,13 +46,6 @@ def test_a_run_records_what_it_did(run):
     assert b"reward/gold" in next((folder / "tensorboard").iterdir()).read_bytes()
 
 
-@pytest.mark.parametrize("method", sorted({n for n, m in METHODS.items() if not m.by_turn} - {"vpo", "reves", "vprm"}))
-def test_every_single_turn_method_trains(run, method):
-    lengths = {"max_new_tokens": None} if METHODS[method].several else {}
-    lines = metrics_of(run(method=method, steps=1, **lengths))
-    assert lines[0]["grad_norm"] > 0 and 0 < lines[0]["reward"] < 1
-
-
 def test_rollouts_repeat_under_one_seed_and_differ_across_steps_and_seeds(run):
     one_maze = {"task_options": {"train_size": 1}, "learning_rate": 1e-12}
     first, again, other = (metrics_of(run(str(i), seed=seed, **one_maze)) for i, seed in enumerate([0, 0, 1]))
@@ -69,13 +54,13 @@ def test_rollouts_repeat_under_one_seed_and_differ_across_steps_and_seeds(run):
 
 
 def test_each_record_is_seen_once_an_epoch(run, monkeypatch):
-    seen, sample = [], collection.Collector.sample
+    seen, sample = [], Collector.sample
 
-    def noting(self, policy, problems, *rest):
+    def noting(self, problems, *rest):
         seen.extend(problem.index for problem in problems)
-        return sample(self, policy, problems, *rest)
+        return sample(self, problems, *rest)
 
-    monkeypatch.setattr(collection.Collector, "sample", noting)
+    monkeypatch.setattr(Collector, "sample", noting)
     run(steps=5)
     assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10)) and seen[:10] != seen[10:]
 
@@ -83,9 +68,9 @@ def test_each_record_is_seen_once_an_epoch(run, monkeypatch):
 def test_each_function_compiles_once_for_a_bucket(run, monkeypatch):
     compiled, shapes, gradient = Counter(), set(), update.gradient
 
-    def noting(policy, reference, batch, *, packed, loss):
+    def noting(policy, reference, batch, *, packed, **options):
         shapes.add((batch.prompts.tokens.shape, packed))
-        return gradient(policy, reference, batch, packed=packed, loss=loss)
+        return gradient(policy, reference, batch, packed=packed, **options)
 
     def listen(event, _, **details):
         compiled[details.get("fun_name")] += event.endswith("jaxpr_to_mlir_module_duration")
@@ -98,7 +83,7 @@ def test_each_function_compiles_once_for_a_bucket(run, monkeypatch):
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert compiled["jit(gradient)"] == len(shapes) <= 2
-    assert compiled["jit(apply)"] == compiled["jit(prefill)"] == compiled["jit(_score_rows)"] == 1
+    assert compiled["jit(apply)"] == compiled["jit(prefill)"] == compiled["jit(estimate)"] == 1
     assert 1 <= compiled["jit(decode)"] <= 4
 
 
@@ -215,6 +200,50 @@ def test_a_run_is_not_evaluated_on_its_training_records(own):
         own(len, "other", eval_every=1)
 
 
-def test_alpha_follows_its_schedule():
-    config = TrainConfig(alpha=(1.0, 4.0), final_alpha=0.01, alpha_steps=2)
-    np.testing.assert_allclose([alpha_at(config, s) for s in (1, 2, 3, 9)], [[1, 4], [0.1, 0.2], *[[0.01] * 2] * 2])
+def test_evaluation_starts_at_step_0_and_the_best_checkpoint_is_kept_and_can_be_chosen(run, tmp_path, capsys):
+    # At this rate the policy falls apart, so its best step is an early one.
+    settings = {"eval_every": 1, "eval_prompts": 4, "eval_pool": 8, "keep_checkpoints": 1, "learning_rate": 2e-2}
+    run(**settings, steps=3, checkpoint_every=1)
+    folder = run(**settings, steps=5, checkpoint_every=1)
+    found = {line["step"]: line["metrics"] for line in read_lines(folder / "evaluations.jsonl")}
+    best = max(range(1, 6), key=lambda step: (found[step]["best@8"], found[step]["best@1"]))
+    assert list(found) == [0, 1, 2, 3, 4, 5] and best < 4
+    assert sorted(os.listdir(folder / "checkpoints")) == [str(best), "5"]
+    summary = capsys.readouterr().err.rpartition("The run in")[2]
+    assert f"Evaluation at step 5: best@1 {found[5]['best@1']:.3f}" in summary and f"is step {best}." in summary
+    assert f"vpo export --run={folder} --step=best" in summary
+
+    test = EvalConfig(run=folder, prompts=4, pool=8, mesh="fsdp=1", workers=1)
+    assert vpo_jax.evaluate(dataclasses.replace(test, step="best")).metrics["best@1"] == found[best]["best@1"]
+    assert json.loads((folder / f"eval-step-{best}" / "results.json").read_text())["step"] == best
+    with pytest.raises(UserError, match=f"no checkpoint of step 4. It has: {best}, 5"):
+        vpo_jax.evaluate(dataclasses.replace(test, step=4))
+    vpo_jax.export(folder, tmp_path / "best", step=best)
+    stopped_there = run("short", steps=best, learning_rate=2e-2)
+    jax.tree.map(np.testing.assert_array_equal, *map(vpo_jax.load_policy, (tmp_path / "best", stopped_there)))
+    with pytest.raises(UserError, match="no best checkpoint"):
+        vpo_jax.load_policy(stopped_there, step="best")
+    with pytest.raises(UserError, match="Unknown best_metric 'best@9'"):
+        run("other", **settings, best_metric="best@9")
+    assert not metrics_of(tmp_path / "other")
+
+
+@pytest.mark.parametrize("job", ["evaluate", "run_search"])
+def test_test_time_samples_depend_on_neither_the_mesh_nor_the_chunks_nor_the_other_problems(maze_run, monkeypatch, job):
+    def texts(mesh, prompts):
+        shared = {"model": maze_run["model"], "task": "maze", "mesh": mesh, "prompts": prompts, "workers": 1}
+        config = EvalConfig(**shared, pool=4) if job == "evaluate" else SearchConfig(**shared, stop="verdict", budget=2)
+        return {(x.prompt_id, x.rollout): (x.text, x.tokens) for x in getattr(vpo_jax, job)(config).candidates}
+
+    whole = texts("fsdp=1", 4)
+    monkeypatch.setattr("vpo_jax.evaluation.pools._ROLLOUTS_AT_ONCE", 1)
+    monkeypatch.setattr(jax, "device_count", lambda: 2)
+    assert texts("fsdp=2", 4) == whole
+    assert texts("fsdp=1", 2).items() < whole.items()
+
+
+def test_a_run_started_in_python_with_a_numeric_task_option_resumes_from_the_command_line(run, maze_run):
+    folder = run(steps=1, task_options={"train_size": 10, "squared_reward": False})
+    flags = maze_run | {"task_options": "train_size=10,squared_reward=false", "out": folder, "steps": 2}
+    assert main(["train", *(f"--{name}={value}" for name, value in flags.items())]) == 0
+    assert len(metrics_of(folder)) == 2

@@ -2,14 +2,13 @@ import functools
 import random
 import zlib
 
-import numpy as np
 import pytest
 
 from tests.support import SMOL, small_policy
 from vpo_jax.model.hugging_face import find_model
 from vpo_jax.run.loading import ModelSource
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.sampling.sampler import Reply, Sampler
+from vpo_jax.types import Reply
 
 
 @functools.cache
@@ -27,16 +26,27 @@ def script(monkeypatch):
     def install(write):
         chat, shown = _chat(), []
 
-        def reply(sampler, text, seed):
+        def reply(sampling, text, seed):
             rng = random.Random(f"{zlib.crc32(text.encode())} {seed}")
-            ids = chat.reply_ids(write(text, rng))[: sampler.max_new_tokens]
-            return Reply(ids, np.zeros(len(ids)), 0.0, rng.uniform(2, 9) if sampler.distribution.confidence else None)
+            ids = chat.reply_ids(write(text, rng))[: sampling.max_new_tokens]
+            stop, confidence = "stop" if ids[-1] in chat.stop_ids else "length", rng.uniform(2, 9)
+            return Reply(chat.reply_text(ids), ids, 0.0 * ids, stop, 0.0, confidence if sampling.confidence else None)
 
-        def sample(sampler, policy, prompts, seeds, count=0):
-            shown.extend(texts := [chat.tokenizer.decode(prompt) for prompt in prompts])
-            return [[reply(sampler, text, seed) for seed in row] for text, row in zip(texts, seeds, strict=True)]
+        class Script:
+            def __init__(self, policy, chat, sampling, usual=None):
+                self.sampling, self.waiting = sampling, []
 
-        monkeypatch.setattr(Sampler, "__call__", sample)
+            def submit(self, requests):
+                self.waiting += requests
+
+            def results(self):
+                requests, self.waiting = self.waiting, []
+                texts = {request.group: chat.tokenizer.decode(request.prompt) for request in requests}
+                shown.extend(texts.values())
+                yield {request.id: reply(self.sampling, texts[request.group], request.seed) for request in requests}
+
+        for module in ("run.testbed", "serving.backend"):
+            monkeypatch.setattr(f"vpo_jax.{module}.Engine", Script)
         monkeypatch.setattr(Chat, "load", lambda *_, **__: chat)
         monkeypatch.setattr(ModelSource, "load", lambda *_: small_policy())
         return shown

@@ -4,8 +4,7 @@ import pytest
 from vpo_jax.search import strategies
 from vpo_jax.search.curves import budgets
 from vpo_jax.search.rules import RULES, Seen, observe
-from vpo_jax.tasks.revision import WRONG
-from vpo_jax.types import Candidate, Review
+from vpo_jax.types import WRONG, Candidate, Review
 
 
 def replay(stop, answers, confidences):

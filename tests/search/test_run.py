@@ -12,8 +12,8 @@ from tests.support import SMOL, read_lines
 from vpo_jax import EvalConfig, SearchConfig, UserError
 from vpo_jax.cli.main import main
 from vpo_jax.evaluation.candidates import by_prompt
-from vpo_jax.search.config import STRATEGIES
-from vpo_jax.tasks.revision import WRONG
+from vpo_jax.settings import kinds_of
+from vpo_jax.types import WRONG
 
 MACHINE = {"model": SMOL, "mesh": "fsdp=1", "workers": 1}
 GUESS = '''
@@ -116,7 +116,7 @@ def test_a_prompt_too_long_and_a_failed_verifier_are_counted(script, guessing, c
     assert found.metrics["tries@3"] == 3 and not any(x.revised for x in found.candidates)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", kinds_of(vpo_jax.SearchConfig)["strategy"].choices)
 def test_each_strategy_mends_real_programs_from_their_public_test_alone(script, data_dir, strategy):
     records = read_lines(data_dir / "mbpp.jsonl")[: 1 if strategy == "evolve" else 2]
 

@@ -1,12 +1,12 @@
+import dataclasses
 import json
 
 import pytest
+from vpo_jax.training.methods import METHODS
 
 import vpo_jax
-from vpo_jax.run import defaults
+from tests.support import plan_of
 from vpo_jax.studies.run import STUDIES, find_study
-from vpo_jax.tasks.registry import make_task
-from vpo_jax.training.methods import METHODS
 
 
 @pytest.mark.parametrize("name", STUDIES)
@@ -15,8 +15,7 @@ def test_every_arm_of_a_study_is_a_valid_run(name):
     for task in study.tasks:
         for settings in study.arms.values():
             config = vpo_jax.TrainConfig(**study.training | settings, task=task)
-            defaults.check_method(config)
-            defaults.check_task(config, make_task(task, config.task_options, small=True))
+            plan_of(dataclasses.replace(config, task_options={"small": True, **(config.task_options or {})}))
             assert config.learning_rate == study.training["learning_rate"]
 
 

@@ -3,16 +3,14 @@ import dataclasses
 import pytest
 
 import vpo_jax
-from tests.support import read_lines
-from vpo_jax.run import defaults
+from tests.support import plan_of, read_lines
 from vpo_jax.studies import vprm
-from vpo_jax.tasks.registry import make_task
 
 METRICS = ["accuracy", "macro_f1", "coherence", "coherent_accuracy", "label_accuracy"]
 
 
 def check(method, task, **options):
-    defaults.check_task(vpo_jax.TrainConfig(method=method), make_task(task, options))
+    plan_of(method=method, task=task, task_options=options)
 
 
 def test_the_methods_name_and_the_rewards_must_agree(caplog):

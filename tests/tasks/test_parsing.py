@@ -1,8 +1,7 @@
 import math
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vpo_jax.tasks.parsing import last_element, multiset_f1, normalize
 from vpo_jax.tasks.registry import make_task

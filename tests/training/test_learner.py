@@ -6,20 +6,14 @@ import numpy as np
 import optax
 import pytest
 
-from tests.support import assert_trees_close, plain_logprobs, repeated, small_policy
+from tests.support import assert_trees_close, plain_logprobs, plan_of, repeated, small_policy
 from vpo_jax import kernels
 from vpo_jax.model.logprobs import Softmax
-from vpo_jax.model.policy import merge_adapters
-from vpo_jax.model.sharding import make_mesh
-from vpo_jax.rollouts.episodes import Episode, Group, Turn
-from vpo_jax.run.config import TrainConfig
-from vpo_jax.run.defaults import fill_training
-from vpo_jax.sampling.sampler import Reply
-from vpo_jax.tasks.builtin.vpo.maze import Maze
+from vpo_jax.model.policy import add_adapters, merge_adapters
 from vpo_jax.training import update
-from vpo_jax.training.batching import Packer, episode_rows, weighted_rows
-from vpo_jax.training.learner import Learner, learning_rate
-from vpo_jax.types import Feedback
+from vpo_jax.training.batching import episode_rows, minibatches, pack
+from vpo_jax.training.learner import Learner
+from vpo_jax.types import Episode, Feedback, Group, Reply, Turn
 
 RNG = np.random.default_rng(0)
 LENGTHS = [[12, 1, 7, 3], [2, 2, 12, 9], [5, 11, 1, 4]]
@@ -30,28 +24,34 @@ TRAINED[1, 2] = False
 
 
 def turn(context, tokens, logprobs):
-    return Turn(np.array(context), Reply(np.array(tokens), logprobs), "", np.zeros((1, 1)), Feedback(()))
+    return Turn(np.array(context), Reply("", np.array(tokens), logprobs, "stop"), np.zeros((1, 1)), Feedback(()))
 
 
-def sampled(prompt, length):  # Old log-probs lie around the new ones, so that every clip is met. 0 pads and ends.
-    return Episode((turn(prompt, [*RNG.integers(44, size=length - 1), 0], RNG.normal(-4.5, 1, length)),), "done")
+def sampled(b, g):  # Old log-probs lie around the new ones, so that every clip is met. 0 pads and ends.
+    tokens = [*RNG.integers(44, size=LENGTHS[b][g] - 1), 0]
+    return Episode((turn(PROMPTS[b], tokens, RNG.normal(-4.5, 1, len(tokens))),), "done" if TRAINED[b, g] else "crash")
 
 
-GROUPS = [Group(None, tuple(sampled(p, n) for n in lengths)) for p, lengths in zip(PROMPTS, LENGTHS, strict=True)]
+GROUPS = [Group(None, tuple(sampled(b, g) for g in range(4))) for b in range(3)]
+
+
+def step_plan(**settings):
+    shared = {"method": "grpo", "prompts_per_step": 3, "group_size": 4, "max_new_tokens": 12, "kl_coef": 0.0}
+    return plan_of(**shared | settings).step
 
 
 def make_learner(policy=None, **settings):
-    config = TrainConfig(**{"prompts_per_step": 3, "group_size": 4, "max_new_tokens": 12, "kl_coef": 0.0} | settings)
-    return Learner(fill_training(config, Maze(), 100, make_mesh("fsdp=1")), policy or small_policy(), Softmax(0.9, 44))
+    plan = step_plan(**settings)
+    return Learner(policy or small_policy(), Softmax(0.9, 44), plan.loss, plan.optimizer, plan.batching)
 
 
 def rows_for(average="token", groups=GROUPS, advantages=ADVANTAGES):
-    return weighted_rows(groups, advantages, TRAINED, average, 12)
+    return minibatches(groups, advantages, step_plan(average=average).batching)[0]
 
 
 def plain_gradient(average="token", ratio="token", kl_coef=0.0, entropy_coef=0.0):
     turns = [GROUPS[b].episodes[g].turns[0] for b, g in np.argwhere(TRAINED)]
-    sequences, mask = repeated([(turn.context, turn.reply.tokens) for turn in turns])
+    sequences, mask = repeated([(turn.context, turn.reply.token_ids) for turn in turns])
     old = np.zeros(mask.shape, np.float32)
     old[mask] = np.concatenate([turn.reply.logprobs for turn in turns])
 
@@ -86,26 +86,27 @@ def test_the_gradient_is_the_plain_one_however_the_work_is_split(options, machin
 
 
 def test_a_small_budget_splits_groups_and_loses_no_row():
-    batches = list(Packer(20, 1, 3, 4, 12)(rows_for()))
+    batches = list(pack(rows_for(), step_plan(micro_batch_tokens=20).batching, 1))
     assert len(batches) > 3
     assert sum(batch.weights.sum() for batch, _ in batches) == pytest.approx(1)
 
 
 def test_junk_at_masked_positions_changes_nothing():
-    learner, (batch, packed) = make_learner(), next(Packer(2048, 1, 3, 4, 12)(rows_for()))
+    learner, (batch, packed) = make_learner(), next(pack(rows_for(), step_plan().batching, 1))
     masked = batch.weights == 0
     junk = batch._replace(
         old_logprobs=np.where(masked, np.inf, batch.old_logprobs), advantages=np.where(masked, np.nan, batch.advantages)
     )
-    clean, dirty = (update.gradient(learner.policy, None, x, packed=packed, loss=learner._loss) for x in (batch, junk))
+    clean, dirty = (
+        update.gradient(learner.policy, None, x, packed=packed, softmax=Softmax(0.9, 44), loss=learner._loss)
+        for x in (batch, junk)
+    )
     jax.tree.map(np.testing.assert_array_equal, clean, dirty)
 
 
 def test_scripted_rows_train_by_cross_entropy_up_to_the_end_token():
-    def unsampled(episode):
-        return Episode((turn(episode.turns[0].context, episode.turns[0].reply.tokens, None),), "done")
-
-    rows = rows_for(groups=[Group(None, tuple(map(unsampled, g.episodes))) for g in GROUPS], advantages=ADVANTAGES**0)
+    scripted = [Group(None, tuple(dataclasses.replace(x, scripted=True) for x in g.episodes)) for g in GROUPS]
+    rows = rows_for(groups=scripted, advantages=ADVANTAGES**0)
     sequences, mask = repeated([(row.prompt, row.tokens) for row in rows])
     expected = -jax.jit(lambda policy: plain_logprobs(policy, sequences, 0.9, 44)[0][mask].mean())(small_policy())
     assert make_learner().update(rows, 0.0)["loss"] == pytest.approx(float(expected), rel=1e-5)
@@ -146,7 +147,7 @@ def test_small_steps_move_weights_that_compute_in_bfloat16():
 
 
 def test_lora_trains_adapters_against_the_frozen_base():
-    learner, ids = make_learner(lora_rank=2, kl_coef=0.1), PROMPTS[1][None]
+    learner, ids = make_learner(add_adapters(small_policy(), 2, 4.0, 0), kl_coef=0.1), PROMPTS[1][None]
     kls = [learner.update(rows_for(), 1e-2)["kl"] for _ in range(2)]
     assert kls[0] < 1e-9 and kls[1] > 1e-4
     for name, weight in small_policy().params.items():
@@ -161,13 +162,54 @@ def test_turns_merge_while_each_context_extends_the_last():
         turn([1, 2, 3, 4, 5], [6], -2 * np.ones(1)),
         turn([1, 9], [7], np.ones(1)),
     )
-    merged, fresh = episode_rows(Episode(turns, "done"), [0.5, -1.0, 2.0])
-    assert (merged.tokens.tolist(), merged.written.tolist()) == ([3, 4, 5, 6], [True, True, False, True])
+    merged, fresh = episode_rows(Episode(turns, "done"), np.array([0.5, -1.0, 2.0]), 0.25)
+    assert (merged.tokens.tolist(), merged.weights.tolist()) == ([3, 4, 5, 6], [0.25, 0.25, 0, 0.25])
     assert (merged.advantages.tolist(), merged.old_logprobs.tolist()) == ([0.5, 0.5, 0, -1], [-1, -1, 0, -2])
     assert (fresh.prompt.tolist(), fresh.advantages.tolist()) == ([1, 9], [2.0])
 
 
 def test_the_rate_warms_up_and_decays():
-    config = TrainConfig(learning_rate=2.0, warmup_steps=4, steps=10)
-    assert [learning_rate(config, step) for step in (1, 4, 9)] == [0.5, 2, 2]
-    assert learning_rate(dataclasses.replace(config, decay_steps=10), 6) == pytest.approx(1)
+    rate = step_plan(learning_rate=2.0, warmup_steps=4).optimizer.rate
+    assert [rate(step) for step in (1, 4, 9)] == [0.5, 2, 2]
+    rate = step_plan(learning_rate=2.0, decay_steps=10).optimizer.rate
+    assert [rate(step) for step in (1, 6, 11, 15)] == pytest.approx([2, 1, 0, 0], abs=1e-12)
+
+
+def test_a_given_loss_and_optimizer_are_used_as_they_are():
+    def loss(tokens):  # Masked places would make it NaN.
+        return -3 * tokens.advantages * tokens.logprobs + jnp.log(tokens.entropy)
+
+    learner = make_learner(loss=loss, optimizer=optax.sgd(10.0))
+    turns = [GROUPS[b].episodes[g].turns[0] for b, g in np.argwhere(TRAINED)]
+    sequences, mask = repeated([(turn.context, turn.reply.token_ids) for turn in turns])
+
+    def plain(policy):
+        logprobs, entropy = plain_logprobs(policy, sequences, 0.9, 44)
+        return (-3 * ADVANTAGES[TRAINED] * logprobs + jnp.log(entropy))[mask].mean()
+
+    expected = jax.tree.map(lambda w, g: w - 10 * g, small_policy(), jax.jit(jax.grad(plain))(small_policy()))
+    assert learner.reference is None and learner.update(rows_for(), None)["grad_norm"] > 1  # The default would clip.
+    assert_trees_close(learner.policy.params, expected.params)
+
+
+def test_the_starting_policy_is_kept_only_for_a_loss_that_reads_it():
+    learner = make_learner(loss=lambda tokens: (tokens.logprobs - tokens.reference_logprobs + 1) ** 2)
+    first, second = (learner.update(rows_for(advantages=0 * ADVANTAGES), 1e-3) for _ in range(2))
+    assert first["loss"] == pytest.approx(1) and first["kl"] < 1e-9 and second["loss"] < 0.99 and second["kl"] > 1e-4
+
+
+def test_a_given_loss_without_gradient_changes_nothing():
+    learner = make_learner(loss=lambda tokens: -tokens.advantages * tokens.logprobs)
+    assert learner.update(rows_for(advantages=0 * ADVANTAGES), 1.0) == {}
+
+
+def test_a_given_optimizers_state_lies_as_the_weights_do():
+    optimizer = optax.chain(optax.adafactor(1e-2, min_dim_size_to_factor=8), optax.trace(0.9))
+    whole, split = (make_learner(small_policy(mesh), optimizer=optimizer) for mesh in ("fsdp=1", "fsdp=2,tp=2"))
+    name = "layers.mlp.up_proj.weight"
+    before = jax.tree.map(lambda x: x.sharding, split.state)
+    assert before["optimizer"][1].trace[name] == before["params"][name]
+    for learner in (whole, split):
+        learner.update(rows_for(), None)
+    assert_trees_close(split.policy.params[name], whole.policy.params[name], 1e-4)
+    assert all(jax.tree.leaves(jax.tree.map(lambda x, y: x.sharding.is_equivalent_to(y, x.ndim), split.state, before)))

@@ -4,16 +4,16 @@ import dataclasses
 import json
 import sys
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import vpo_jax
 from vpo_jax.cli import runtime
 from vpo_jax.cli.runtime import Hosts
 from vpo_jax.errors import UserError
 from vpo_jax.run.config import EvalConfig, TrainConfig
-from vpo_jax.search.config import SearchConfig, ServeConfig
-from vpo_jax.settings import setting
+from vpo_jax.search.config import SearchConfig
+from vpo_jax.serving.config import ServeConfig
+from vpo_jax.settings import CheckpointStep, Dtype, Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,15 +24,22 @@ class Command:
     arguments: str = ""  # what else it takes, as shown in its help
 
 
-def _need(flags: Any, *names: str) -> None:
+def _need(flags: object, *names: str) -> None:
     if missing := [f"--{name}" for name in names if not getattr(flags, name)]:
         raise UserError(f"Missing {' and '.join(missing)}. --help says what each is.")
 
 
 @dataclasses.dataclass(frozen=True)
 class _DryRun:
-    dry_run: bool = setting("Dry run", False, "compile the step from shapes alone, and print the memory per device")
-    topology: str = setting("Dry run", "", "compile for absent devices: cpu:N, or a TPU slice such as v5e:8x8")
+    """Flags.
+
+    Dry run:
+      dry_run: Train nothing: compile a step from the model's shapes, and print the memory that a device needs.
+      topology: Compile for devices that are absent: cpu:N, or a TPU slice such as v5e:8x8.
+    """
+
+    dry_run: bool = False
+    topology: str = ""
 
 
 def _train(config: TrainConfig, dry: _DryRun, hosts: Hosts) -> None:
@@ -54,8 +61,15 @@ def _eval(config: EvalConfig, hosts: Hosts) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Diagnose:
-    table: str = setting("What", "", "a candidate table from any stack, in place of sampling")
-    json: bool = setting("What", False, "print JSON")
+    """Flags.
+
+    What to run:
+      table: A candidate table from any stack, to be read in place of sampling.
+      json: Print JSON in place of text.
+    """
+
+    table: str = ""
+    json: bool = False
 
 
 def _diagnose(flags: _Diagnose, config: EvalConfig) -> None:
@@ -68,7 +82,7 @@ def _diagnose(flags: _Diagnose, config: EvalConfig) -> None:
         from vpo_jax.run.evaluate import measure
         from vpo_jax.run.testbed import Testbed
 
-        rows = measure(Testbed.open(config, inside_run=None)).candidates
+        rows = measure(Testbed.open(config, inside_run=None), config.pool).candidates
     diagnosis = vpo_jax.diagnose(rows)
     print(diagnosis.to_json() if flags.json else diagnosis)
 
@@ -90,10 +104,19 @@ def _serve(config: ServeConfig) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Score:
-    task: str = setting("What", "", "a task's name, or path/to/file.py:name")
-    task_options: Mapping[str, Any] | None = setting("What", None, "the task's settings, as in size=7")
-    data: str | None = setting("What", None, "records: a file or a hub id (default: the task's test split)")
-    completions: str = setting("What", "", 'JSON lines: {"index": record number from 0, "completion": text}')
+    """Flags.
+
+    What to run:
+      task: The task: a built-in one's name, or path/to/file.py:name.
+      task_options: The task's own settings, as in size=7.
+      data: The records: a file or a hub data set. The default is the task's test split.
+      completions: A file of JSON lines, each {"index": the record's number from 0, "completion": text}.
+    """
+
+    task: str = ""
+    task_options: Options | None = None
+    data: str | None = None
+    completions: str = ""
 
 
 def _score(flags: _Score) -> None:
@@ -109,11 +132,21 @@ def _score(flags: _Score) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Study:
-    name: str = setting("What", "maze", "maze baselines vpr rlvp rlvp_ablations reves vprm")
-    task: str | None = setting("What", None, "vpr: sudoku, minesweeper or tictactoe; rlvp: fileops or csops")
-    seed: int = setting("What", 0, "of the warm start, training and evaluation")
-    out: str = setting("What", "", "the folder for report.html and results.json (default: runs/NAME-SEED)")
-    scale: float = setting("What", 1.0, "shrinks or grows the steps and the test set, as in 0.05 for a smoke test")
+    """Flags.
+
+    What to run:
+      name: The study, one of these: maze baselines vpr rlvp rlvp_ablations reves vprm
+      task: For vpr, one of sudoku, minesweeper and tictactoe. For rlvp, fileops or csops.
+      seed: The seed of the warm start, the training and the evaluation.
+      out: The folder for report.html and results.json. The default is runs/NAME-SEED.
+      scale: Multiplies the steps and the test problems. 0.05 makes a quick check.
+    """
+
+    name: str = "maze"
+    task: str | None = None
+    seed: int = 0
+    out: str = ""
+    scale: float = 1.0
 
 
 def _study(flags: _Study) -> None:
@@ -127,21 +160,38 @@ def _study(flags: _Study) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Export:
-    run: str = setting("What", "", "a run folder")
-    out: str = setting("What", "", "the new Hugging Face folder")
-    dtype: str = setting("What", "float32", "of the weights", choices=("float32", "bfloat16"))
-    mesh: str = setting("What", "", "as in fsdp=2,tp=2 (default: all devices on fsdp)")
+    """Flags.
+
+    What to run:
+      run: The run's folder.
+      step: Which of its checkpoints to take: a step's number, or best. The default is the last.
+      out: The new Hugging Face folder.
+      dtype: The type of the written weights.
+      mesh: How the devices are arranged, as in fsdp=2,tp=2. By default all of them are on fsdp.
+    """
+
+    run: str = ""
+    step: CheckpointStep | None = None
+    out: str = ""
+    dtype: Dtype = "float32"
+    mesh: str = ""
 
 
 def _export(flags: _Export, hosts: Hosts) -> None:
     _need(flags, "run", "out")
     runtime.start(hosts)
-    vpo_jax.export(flags.run, flags.out, dtype=flags.dtype, mesh=flags.mesh)
+    vpo_jax.export(flags.run, flags.out, dtype=flags.dtype, mesh=flags.mesh, step=flags.step)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Report:
-    out: str = setting("What", "report.html", "the page to write")
+    """Flags.
+
+    What to run:
+      out: The page to write.
+    """
+
+    out: str = "report.html"
 
 
 def _report(flags: _Report, *runs: str) -> None:

@@ -1,23 +1,24 @@
 """absl flags, made from the fields of a frozen config. Each command has its own set, and no other library's."""
 
-import dataclasses
 import difflib
 import textwrap
-import typing
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 from absl import flags
 
 from vpo_jax.errors import UserError
+from vpo_jax.settings import Kind, defaults_of, help_of, kinds_of
+from vpo_jax.types import Value
 
 
-def parse(command: str, kinds: Sequence[type], argv: Sequence[str]) -> tuple[list[Any], list[str]]:
+def parse(command: str, configs: Sequence[type], argv: Sequence[str]) -> tuple[list[Value], list[str]]:
     """An instance of each dataclass, and the arguments that are no flags."""
     values = flags.FlagValues()
-    for kind in kinds:
-        for field in dataclasses.fields(kind):
-            _define(field, values)
+    for name, kind in (field for config in configs for field in kinds_of(config).items()):
+        if bool in kind.members:
+            flags.DEFINE_bool(name, None, "", flag_values=values)
+        else:
+            flags.DEFINE(_Parser(kind), name, None, "", flag_values=values)
     try:
         rest = values(["vpo", *argv])[1:]
     except flags.UnrecognizedFlagError as error:
@@ -26,47 +27,48 @@ def parse(command: str, kinds: Sequence[type], argv: Sequence[str]) -> tuple[lis
         raise UserError(f"Unknown flag --{error.flagname}. {hint}`vpo {command} --help` lists the flags.") from None
     except flags.Error as error:
         raise UserError(f"{str(error).rstrip('.')}. See `vpo {command} --help`.") from None
-    given = {name: _finish(name, values[name].value) for name in values if values[name].present}
-    return [
-        kind(**{f.name: given[f.name] for f in dataclasses.fields(kind) if f.name in given}) for kind in kinds
-    ], rest
+    given = {name: values[name].value for name in values if values[name].present}
+    return [config(**{x: given[x] for x in defaults_of(config) if x in given}) for config in configs], rest
 
 
-def describe(kinds: Sequence[type]) -> str:
-    """The flags, a line each, under their groups."""
-    groups: dict[str, list[str]] = {}
-    for field in (field for kind in kinds for field in dataclasses.fields(kind)):
-        default = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
-        flag = f"  --{field.name}" + ("" if default is None or default is False or default == "" else f"={default}")
-        choices = field.metadata["choices"]
-        text = f"{' | '.join(choices)}: " * bool(choices) + field.metadata["help"]
-        line = textwrap.fill(text, 110, initial_indent=f"{flag:<27} ", subsequent_indent=" " * 28)
-        groups.setdefault(field.metadata["group"], []).append(line)
-    return "\n\n".join("\n".join([f"{group}:", *lines]) for group, lines in groups.items())
+def documented(configs: Sequence[type]) -> dict[str, list[tuple[str, str]]]:
+    """Under each heading, its flags with their defaults, and their help."""
+    sections: dict[str, list[tuple[str, str]]] = {}
+    for config in configs:
+        defaults, kinds = defaults_of(config), kinds_of(config)
+        for name, (heading, text) in help_of(config).items():
+            default = ",".join(map(str, x)) if isinstance(x := defaults[name], tuple) else x
+            flag = f"--{name}" + ("" if default is None or default is False or default == "" else f"={default}")
+            choices = f" The choices are {', '.join(kinds[name].choices)}."
+            sections.setdefault(heading, []).append((flag, text + choices * (len(kinds[name].choices) > 1)))
+    return dict(sorted(sections.items(), key=lambda section: section[0].startswith("Options")))
 
 
-def _define(field: dataclasses.Field[Any], values: flags.FlagValues) -> None:
-    kinds = {field.type, *typing.get_args(field.type)}
-    define: Any = flags.DEFINE_string
-    if not kinds & {tuple[float, ...]}:
-        define = {bool: flags.DEFINE_bool, int: flags.DEFINE_integer, float: flags.DEFINE_float}.get(
-            next((kind for kind in (bool, int, float) if kind in kinds), str), define
+def describe(configs: Sequence[type]) -> str:
+    """The flags for `--help`."""
+    lines = []
+    for heading, entries in documented(configs).items():
+        lines.append(f"\n{heading}:")
+        lines += (
+            textwrap.fill(text, 120, initial_indent=f"  {flag:<26} ", subsequent_indent=" " * 29)
+            for flag, text in entries
         )
-    define(field.name, None, field.metadata["help"], flag_values=values)
-    if tuple[float, ...] in kinds:
-        values[field.name].parser = _Numbers()
+    return "\n".join(lines).strip()
 
 
-class _Numbers(flags.ArgumentParser):
-    def parse(self, argument: str) -> Any:
-        numbers = tuple(float(part) for part in argument.split(","))
-        return numbers[0] if len(numbers) == 1 else numbers
+class _Parser(flags.ArgumentParser):  # type: ignore[type-arg]
+    def __init__(self, kind: Kind) -> None:
+        self._kind = kind
 
-
-def _finish(name: str, value: Any) -> Any:
-    if name != "task_options":
-        return value
-    pairs = [part.partition("=") for part in value.split(",") if part.strip()]
-    if not all(equals for _, equals, _ in pairs):
-        raise UserError(f"Cannot read --task_options={value}. Write it like size=7,squared_reward=true.")
-    return {key.strip(): text.strip() for key, _, text in pairs}
+    def parse(self, argument: str) -> object:
+        members = self._kind.members
+        if Mapping in members:
+            pairs = [part.partition("=") for part in argument.split(",") if part.strip()]
+            if not all(equals for _, equals, _ in pairs):
+                raise ValueError("Write it like size=7,squared_reward=true")
+            return {key.strip(): text.strip() for key, _, text in pairs}
+        read: Callable[[str], object] = int if int in members else float if float in members else str
+        if not self._kind.is_list:
+            return argument if argument in self._kind.choices else read(argument)
+        items = tuple(read(part.strip()) for part in argument.split(",") if part.strip())
+        return items[0] if read is float and len(items) == 1 else items

@@ -5,15 +5,23 @@ import os
 
 from vpo_jax.cache import cache_folder
 from vpo_jax.errors import UserError
-from vpo_jax.settings import setting
 
 
 @dataclasses.dataclass(frozen=True)
 class Hosts:
-    distributed: bool = setting("Several hosts", False, "join the other hosts of this TPU pod or Slurm job")
-    coordinator: str = setting("Several hosts", "", "elsewhere: HOST:PORT of process 0, with the next two flags")
-    num_processes: int | None = setting("Several hosts", None, "how many take part")
-    process_id: int | None = setting("Several hosts", None, "this one's number, from 0")
+    """How the processes of one job find each other.
+
+    Several hosts:
+      distributed: Join the other hosts of this TPU pod or Slurm job.
+      coordinator: Anywhere else, give HOST:PORT of process 0, together with the next two flags.
+      num_processes: How many processes take part.
+      process_id: This process's number, from 0.
+    """
+
+    distributed: bool = False
+    coordinator: str = ""
+    num_processes: int | None = None
+    process_id: int | None = None
 
 
 def start(hosts: Hosts | None = None) -> None:
@@ -37,7 +45,8 @@ def _join(hosts: Hosts) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM, on which a run saves.
     if hosts == Hosts(distributed=True):
         try:
-            return jax.distributed.initialize()
+            jax.distributed.initialize()
+            return
         except ValueError as error:
             raise UserError(
                 f"--distributed found no TPU pod or Slurm job ({error}). "

@@ -1,25 +1,61 @@
-"""A pool of candidates for each problem, as a candidate table."""
+"""A pool of candidates for each test problem, as a candidate table."""
 
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
+import jax
 import numpy as np
 
+from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow
-from vpo_jax.model.policy import Policy
-from vpo_jax.rollouts.collector import Collector
-from vpo_jax.rollouts.episodes import Group, Problem, check_verifier
-from vpo_jax.types import Candidate
+from vpo_jax.rollouts.collector import Collector, check_verifier
+from vpo_jax.rollouts.metrics import episode_metrics, named_rewards, transcript
+from vpo_jax.rollouts.problems import pose
+from vpo_jax.sampling.chat import Chat
+from vpo_jax.tasks.base import Task
+from vpo_jax.types import Group, Problem, Prompting, Record
 
-_ROLLOUTS_AT_ONCE = 512  # on an `fsdp` shard, between reports of progress
+_ROLLOUTS_AT_ONCE = 512  # on a device, between reports of progress
+_Item = TypeVar("_Item")
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TestSet:
+    """Which problems are tested, and how they are posed."""
+
+    records: Sequence[Record]
+    prompts: int  # at most
+    candidates: int  # in a reply
+    goal: str | None
+    seed: int
+    max_prompt_tokens: int
+
+    def pose(self, task: Task, chat: Chat, among: Sequence[int] = (), *, review: bool = False) -> list[Problem]:
+        """Problems spread evenly over the records, or over those `among` them. Long prompts are dropped and counted."""
+        among, limit, problems = among or range(len(self.records)), self.max_prompt_tokens, []
+        chosen = [among[i] for i in np.linspace(0, len(among) - 1, min(self.prompts, len(among))).round().astype(int)]
+        if len(chosen) < len(among):
+            _log.info("Taking %d of the %d records.", len(chosen), len(among))
+        for index in chosen:
+            weights = task.weights(record := self.records[index])
+            if self.goal == "drawn":
+                weights = tuple(np.random.default_rng([self.seed, index]).dirichlet(np.ones(len(weights))).tolist())
+            prompting = Prompting(self.candidates, weights if self.goal else None, review=review)
+            problems.append(pose(task, chat, index, record, prompting))
+        kept = [problem for problem in problems if len(problem.prompt) <= limit]
+        if not kept:
+            raise UserError(f"Every test prompt is over {limit} tokens. Raise --max_prompt_tokens.")
+        if dropped := len(problems) - len(kept):
+            _log.warning("%d test prompts are over %d tokens, and are left out.", dropped, limit)
+        return kept
 
 
 def sample_candidates(
     collector: Collector,
-    policy: Policy,
     problems: Sequence[Problem],
     *,
     pool: int,
@@ -28,55 +64,58 @@ def sample_candidates(
 ) -> list[CandidateRow]:
     """`pool` candidates for each problem. An unparsed one stays in, with the floor; one without a verdict does not."""
     rollouts = -(-pool // problems[0].prompting.candidates)
-    most = max(_ROLLOUTS_AT_ONCE // rollouts, 1) * policy.spec.mesh.shape["fsdp"]
-    size = -(-len(problems) // -(-len(problems) // most))
     started, groups = time.perf_counter(), []
-    for start in range(0, len(problems), size):
-        part = problems[start : start + size]
-        groups += collector.sample(policy, part, rollouts, (seed, 1, start), batch=size)
-        check_verifier(groups)
+    for part in in_chunks(problems, rollouts):
+        groups += collector.sample(part, rollouts, [(seed, 1, problem.index) for problem in part])
+        failed = check_verifier(groups)
         advance(len(part))
-    episodes = [episode for group in groups for episode in group.episodes]
-    if failed := [episode for episode in episodes if not episode.judged]:
-        logging.getLogger(__name__).warning(
+    if failed:
+        _log.warning(
             "The verifier failed on %d of %d rollouts, which are left out. The first:\n%s",
-            len(failed), len(episodes), failed[0].error,
+            len(failed), len(groups) * rollouts, failed[0].error,
         )  # fmt: skip
-    token_seconds = (time.perf_counter() - started) / sum(episode.length for episode in episodes)
-    return [row for group in groups for row in rows_of(collector, group, token_seconds)[:pool]]
+    token_seconds = (time.perf_counter() - started) / sum(x.length for group in groups for x in group.episodes)
+    return [row for group in groups for row in rows_of(collector.task, group, token_seconds)[:pool]]
 
 
-def task_measures(candidate: Candidate) -> dict[str, Any]:
-    """The columns of the table that hold a single-turn task's own measures."""
-    gold, predicted = candidate.classes or (None, None)
-    return {"figures": dict(candidate.metrics or {}) or None, "gold_class": gold, "predicted_class": predicted}
+def in_chunks(items: Sequence[_Item], rollouts: int) -> Iterator[Sequence[_Item]]:
+    """Even shares of the items, each of which takes this many rollouts."""
+    maximum = max(_ROLLOUTS_AT_ONCE // rollouts, 1) * jax.device_count()
+    size = -(-len(items) // -(-len(items) // maximum))
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def rows_of(collector: Collector, group: Group, token_seconds: float) -> list[CandidateRow]:
-    """A row for each candidate that has a verdict."""
-    problem = group.problem
-    weights = collector.task.weights(problem.record)
-    rows = []
+def rows_of(task: Task, group: Group, token_seconds: float) -> list[CandidateRow]:
+    """A row for each candidate that has a verdict. On an environment, the whole episode is the one candidate."""
+    problem, rows = group.problem, []
+    weights = dict(zip(task.dimensions(problem.record), task.weights(problem.record), strict=True))
     for rollout, episode in enumerate(group.episodes):
-        candidates, extras = episode.turns[-1].feedback.candidates, dict[str, Any]()
-        if candidates and problem.is_environment:  # The whole episode is the one candidate.
-            text, rewards = "\n".join(turn.text for turn in episode.turns), tuple(episode.rewards[0].tolist())
-            candidates = (dataclasses.replace(candidates[0], text=text, rewards=rewards),)
-            extras = {"figures": episode.figures(), "turns": episode.transcript(problem.messages[-1]["content"])}
-        rows += [
-            CandidateRow(
+        for place, candidate in enumerate(episode.candidates):
+            text, rewards, metrics = (
+                candidate.text,
+                dict(zip(weights, candidate.rewards, strict=True)),
+                candidate.metrics,
+            )
+            if problem.is_environment:
+                text = "\n".join(turn.reply.text for turn in episode.turns)
+                rewards, metrics = named_rewards(problem, episode.turns), episode_metrics(episode)
+            tokens, (gold, predicted) = episode.length / len(episode.candidates), candidate.classes or (None, None)
+            row = CandidateRow(
                 prompt_id=str(problem.index),
                 rollout=rollout,
                 candidate=place,
-                text=candidate.text,
-                rewards=dict(zip(problem.dimensions, candidate.rewards, strict=True)),
-                score=float(np.dot(weights, candidate.rewards)),
+                text=text,
+                rewards=rewards,
+                signals=tuple(name for name in problem.signals if name not in problem.objectives),
+                score=float(np.dot(list(weights.values()), [rewards[name] for name in weights])),
                 solved=candidate.solved,
                 parsed=candidate.answer is not None,
-                tokens=episode.length / len(candidates),
-                seconds=token_seconds * episode.length / len(candidates),
-                **extras or task_measures(candidate),
+                tokens=tokens,
+                seconds=token_seconds * tokens,
+                figures=dict(metrics or {}) or None,
+                turns=transcript(problem, episode) if problem.is_environment else None,
+                gold_class=gold,
+                predicted_class=predicted,
             )
-            for place, candidate in enumerate(candidates)
-        ]
+            rows.append(row)
     return rows

@@ -9,7 +9,6 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,6 +20,7 @@ from vpo_jax.files import read_json
 from vpo_jax.model import hosts
 from vpo_jax.model.decoder import ModelSpec, Params, abstract_params, undivided_axes
 from vpo_jax.model.policy import Policy
+from vpo_jax.types import Tree
 
 TINY_MARKER = "vpo_jax.json"  # in the folder of a tiny policy, which gets short prompts and small problems
 _INDEX = "model.safetensors.index.json"
@@ -36,9 +36,9 @@ def find_model(name: str, *, weights: bool) -> Path:
     """The folder of a local or hub model. Weights are downloaded only when asked for, so that checks come first."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
-    mend = "Name a Hugging Face folder, a run folder, a hub model such as Qwen/Qwen3-1.7B, or tiny."
+    remedy = "Name a Hugging Face folder, a run folder, a hub model such as Qwen/Qwen3-1.7B, or tiny."
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and Path(name).parent.is_dir()):
-        raise UserError(f"The model folder {name} does not exist. {mend}")
+        raise UserError(f"The model folder {name} does not exist. {remedy}")
 
     import huggingface_hub
 
@@ -48,7 +48,7 @@ def find_model(name: str, *, weights: bool) -> Path:
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(
-            f"The model {name!r} is no folder here, and the hub did not give it ({cause}). {mend}"
+            f"The model {name!r} is no folder here, and the hub did not give it ({cause}). {remedy}"
         ) from error
 
 
@@ -70,7 +70,7 @@ def read_weights(folder: Path, spec: ModelSpec, dtype: str) -> Policy:
             stored = [tensors[stored] for stored, _ in _stored_as(name, shapes[name].shape)]
             if name.startswith("layers."):
                 return np.stack([tensor[index[1:]] for tensor in stored]).astype(dtype, copy=False)
-            return stored[0][index].astype(dtype, copy=False)
+            return np.asarray(stored[0][index], dtype)
 
         params: Params = {
             name: jax.make_array_from_callback(like.shape, like.sharding, functools.partial(read, name))
@@ -138,10 +138,10 @@ def _stored_as(name: str, shape: tuple[int, ...]) -> list[tuple[str, tuple[int, 
 
 
 @contextlib.contextmanager
-def _open_tensors(folder: Path) -> Iterator[dict[str, Any]]:
+def _open_tensors(folder: Path) -> Iterator[Tree]:
     files = set(read_json(folder / _INDEX)["weight_map"].values()) if (folder / _INDEX).exists() else None
     with contextlib.ExitStack() as stack:
-        tensors: dict[str, Any] = {}
+        tensors: Tree = {}
         for path in (folder / file for file in sorted(files or ["model.safetensors"])):
             try:
                 opened = stack.enter_context(safetensors.safe_open(path, framework="numpy"))

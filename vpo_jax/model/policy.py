@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +16,47 @@ from vpo_jax.model.decoder import Decoder, ModelSpec, Params, abstract_params, b
 from vpo_jax.model.sharding import on, place
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["params"], meta_fields=["spec"])
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where a policy's config and tokenizer are. All compare equal: they bear neither on a compile nor on a pytree."""
+
+    folder: Path | None = dataclasses.field(default=None, compare=False)
+    thinking: bool = dataclasses.field(default=False, compare=False)  # as it was trained
+
+    def require(self) -> Path:
+        if self.folder is None:
+            raise UserError("This policy has no tokenizer. Take one from `load_policy`, or a trainer's `policy`.")
+        return self.folder
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["params"], meta_fields=["spec", "origin"])
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Policy:
     """A language model on a mesh. It is a pytree of its weights, so compiled functions take it as an argument."""
 
     spec: ModelSpec
     params: Params
+    origin: Origin = Origin()
 
-    def logits(self, token_ids: ArrayLike) -> jax.Array:
-        """Float32 next-token logits `[B, L, V]` for ids `[B, L]`. Pad on the right."""
-        ids, vocab_size = np.asarray(token_ids), self.spec.architecture.vocab_size
+    def logits(self, token_ids: ArrayLike | Sequence[Sequence[int]]) -> jax.Array:
+        """Float32 next-token logits `[B, L, V]` for ids `[B, L]`, padded on the right.
+
+        It also works under `jit` and `grad`. An id outside the vocabulary cannot raise there, and makes its row NaN.
+        """
+        ids = token_ids if isinstance(token_ids, jax.core.Tracer) else np.asarray(token_ids)
+        vocab_size, mesh = self.spec.architecture.vocab_size, self.spec.mesh
         if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "iu":
             raise UserError(f"token_ids must be integers of shape [B, L], not {ids.dtype} of shape {ids.shape}.")
-        if ids.min() < 0 or ids.max() >= vocab_size:
+        known = (ids >= 0) & (ids < vocab_size)
+        padding = [(0, -len(ids) % mesh.shape["fsdp"]), (0, 0)]
+        if not isinstance(ids, np.ndarray):
+            return jnp.where(
+                jnp.all(known, axis=1)[:, None, None], _logits(self, jnp.pad(ids, padding))[: len(ids)], jnp.nan
+            )
+        if not known.all():
             raise UserError(f"token_ids must lie in 0 to {vocab_size - 1}. Encode them with this model's tokenizer.")
-        padded = np.pad(ids, [(0, -len(ids) % self.spec.mesh.shape["fsdp"]), (0, 0)]).astype(np.int32)
-        return _logits(self, place(padded, on(self.spec.mesh, "fsdp")))[: len(ids)]
+        logits: jax.Array = _logits(self, place(np.pad(ids, padding).astype(np.int32), on(mesh, "fsdp")))
+        return logits[: len(ids)]
 
 
 def decoder_of(policy: Policy) -> Decoder:
@@ -61,14 +87,14 @@ def random_params(shapes: dict[str, jax.ShapeDtypeStruct], seed: int) -> Params:
                 params[name] = jax.random.normal(key, like.shape, like.dtype) * (3 * like.shape[-1]) ** -0.5
         return params
 
-    return jax.jit(make, out_shardings={name: like.sharding for name, like in shapes.items()})()
+    return dict(jax.jit(make, out_shardings={name: like.sharding for name, like in shapes.items()})())
 
 
 def add_adapters(policy: Policy, rank: int, alpha: float, seed: int) -> Policy:
     """The same function, with LoRA adapters (Hu et al., 2021) on every projection of every layer."""
     spec = dataclasses.replace(policy.spec, lora_rank=rank, lora_alpha=alpha)
     shapes = {name: like for name, like in abstract_params(spec).items() if is_adapter(name)}
-    return Policy(spec, policy.params | random_params(shapes, seed))
+    return Policy(spec, policy.params | random_params(shapes, seed), policy.origin)
 
 
 def without_adapters(policy: Policy) -> Policy:
@@ -87,7 +113,7 @@ def merge_adapters(policy: Policy) -> Policy:
         if stem + "lora_a" in policy.params:
             change = einsum("lor,lri->loi", policy.params[stem + "lora_b"], policy.params[stem + "lora_a"])
             params[name] = jax.device_put(weight + scale * change, weight.sharding)
-    return Policy(base.spec, params)
+    return Policy(base.spec, params, policy.origin)
 
 
 def fingerprint(policy: Policy) -> int:

@@ -1,39 +1,34 @@
-"""Plays problems to their ends, turn by turn, with all live episodes in one batch."""
+"""Plays problems to their ends: the sampler writes each turn, and the scorer answers it."""
 
 import dataclasses
+import functools
 import random
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from vpo_jax.errors import UserError
-from vpo_jax.model.policy import Policy
-from vpo_jax.rollouts.episodes import Episode, Group, Problem, Stop, Turn
-from vpo_jax.rollouts.judge import Judge, Verdict
+from vpo_jax.rollouts.problems import Limits
+from vpo_jax.rollouts.scorer import Job, Scorer
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.sampling.padding import power_of_two
-from vpo_jax.sampling.sampler import Conversations, Reply, Sampler
-from vpo_jax.tasks.base import Task
-from vpo_jax.types import Feedback
+from vpo_jax.sampling.protocol import Request, Sampler
+from vpo_jax.tasks.base import SingleTurnTask, Task
+from vpo_jax.types import Episode, Feedback, Group, Problem, Reply, Stop, Turn, Value
 from vpo_jax.verify.pool import Failure
 
-Key = tuple[int, ...]  # (seed, purpose, step, ...): all randomness derives from it and an episode's row
+Key = tuple[int, ...]  # (seed, purpose, ...): all randomness derives from one
 
 
 @dataclasses.dataclass
 class _Play:
     """An episode under way."""
 
-    row: int  # problem × G + rollout
     problem: Problem
-    state: Any
+    state: Value
     context: np.ndarray
     turns: list[Turn] = dataclasses.field(default_factory=list)
-    result: Episode | None = None
-
-
-_Speaker = Callable[[list[_Play], int], list[tuple[Reply, Verdict]]]
+    stop: Stop | None = None
+    error: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,106 +36,91 @@ class Collector:
     task: Task
     chat: Chat
     sampler: Sampler
-    judge: Judge
-    context_limit: int  # tokens of a context and its reply together
+    scorer: Scorer
+    limits: Limits
 
-    def sample(self, policy: Policy, problems: Sequence[Problem], group: int, key: Key, batch: int = 0) -> list[Group]:
-        """`group` episodes of the policy on each problem. Fewer problems than `batch` reuse its compiled shapes."""
-        plays = _open(problems, group)
-        prompts = [problem.prompt for problem in problems]
+    def sample(self, problems: Sequence[Problem], size: int, keys: Sequence[Key]) -> list[Group]:
+        """`size` episodes of the policy on each problem, drawn under one key for all, or under a key for each."""
+        plays = [_Play(problem, problem.state, problem.prompt) for problem in problems for _ in range(size)]
+        likely = min(self.limits.max_context_tokens, self.task.max_turns * (2 * self.limits.max_new_tokens + 16))
 
+        @functools.cache
         def seeds(turn: int) -> np.ndarray:
-            return np.random.SeedSequence([*key, turn]).generate_state(2 * len(plays)).reshape(-1, 2)
+            shares = [np.random.SeedSequence([*key, turn]).generate_state(2 * len(plays) // len(keys)) for key in keys]
+            return np.reshape(shares, (-1, 2))
 
-        def afresh(live: list[_Play], turn: int) -> list[tuple[Reply, Verdict]]:
-            if turn == 0:
-                groups = self.sampler(policy, prompts, seeds(0).reshape(-1, group, 2), batch)
-            else:
-                rows, padded = [play.row for play in live], live_batch(len(live), len(plays))
-                groups = self.sampler(policy, [play.context for play in live], seeds(turn)[rows, None], padded)
-            return self._judged(live, [reply for replies in groups for reply in replies])
+        def request(row: int) -> Request:
+            turn = len(plays[row].turns)
+            group = row if turn else row // size
+            return Request(row, group, plays[row].context, seeds(turn)[row], likely * self.task.growing_chat)
 
-        def growing(chosen: list[int], size: int) -> None:
-            conversations = Conversations(self.sampler, policy, [prompts[i] for i in chosen], size, group)
-            slots = {i * group + g: place * group + g for place, i in enumerate(chosen) for g in range(group)}
-
-            def speak(live: list[_Play], turn: int) -> list[tuple[Reply, Verdict]]:
-                if turn:
-                    conversations.listen({slots[play.row]: _heard(play) for play in live})
-                drawn = seeds(turn)
-                replies = conversations.reply({slots[play.row]: drawn[play.row] for play in live}, only=False)
-                return self._judged(live, list(replies.values()))
-
-            self._play([plays[row] for row in slots], speak)
-
-        if self.task.growing_chat:
-            likely = min(self.context_limit, self.task.max_turns * (2 * self.sampler.max_new_tokens + 16))
-            size, batches = self.sampler.batches(policy, prompts, group * likely, batch)
-            for chosen in batches:
-                growing(chosen, size)
-        else:
-            self._play(plays, afresh)
-        return _close(problems, plays)
+        self.sampler.submit([request(row) for row in range(len(plays))])
+        while played := self._play(plays, self.sampler.results()):
+            self.sampler.submit([request(row) for row in played if not plays[row].stop])
+        return _groups(plays, size, scripted=False)
 
     def demonstrate(self, problems: Sequence[Problem], key: Key) -> list[Group]:
-        """One episode of the task's script on each problem."""
-        rng = random.Random(str(key))
+        """One episode of the task's script on each problem. A single turn needs no response, and is not scored."""
+        plays, rng = [_Play(problem, problem.state, problem.prompt) for problem in problems], random.Random(str(key))
 
-        def speak(live: list[_Play], turn: int) -> list[tuple[Reply, Verdict]]:
-            texts = [script(self.task, play.problem.index, play.state, rng) for play in live]
-            verdicts = self.judge.scripted([play.state for play in live], texts, _shape(live))
-            return [(Reply(self.chat.reply_ids(verdict.text), None), verdict) for verdict in verdicts]
+        def write(play: _Play) -> Reply:
+            ids = self.chat.reply_ids(text := script(self.task, play.problem.index, play.state, rng))
+            return Reply(text, ids, np.zeros(len(ids), np.float32), "stop")
 
-        plays = _open(problems, 1)
-        self._play(plays, speak)
-        return _close(problems, plays)
+        while replies := {row: write(play) for row, play in enumerate(plays) if not play.stop}:
+            if isinstance(self.task, SingleTurnTask):
+                for row, reply in replies.items():
+                    self._advance(plays[row], reply, Feedback(()))
+            else:
+                self._play(plays, [replies])
+        return _groups(plays, 1, scripted=True)
 
-    def _play(self, live: list[_Play], speak: _Speaker) -> None:
-        turn = 0
-        while live:
-            for play, (reply, verdict) in zip(live, speak(live, turn), strict=True):
-                self._advance(play, reply, verdict)
-            live, turn = [play for play in live if play.result is None], turn + 1
+    def _play(self, plays: Sequence[_Play], finished: Iterable[dict[int, Reply]]) -> list[int]:
+        """Has replies scored while others are still being written. Returns the rows that have taken a turn."""
+        replies: dict[int, Reply] = {}
 
-    def _judged(self, live: list[_Play], replies: list[Reply]) -> list[tuple[Reply, Verdict]]:
-        verdicts = self.judge([play.state for play in live], [reply.tokens for reply in replies], _shape(live))
-        return list(zip(replies, verdicts, strict=True))
+        def jobs() -> Iterator[list[Job]]:
+            for part in finished:
+                replies.update(part)
+                yield [Job(i, plays[i].state, x.text, plays[i].problem.prompting.candidates) for i, x in part.items()]
 
-    def _advance(self, play: _Play, reply: Reply, verdict: Verdict) -> None:
+        for outcomes in self.scorer.score(jobs()):
+            for row, outcome in outcomes.items():
+                self._advance(plays[row], replies[row], outcome)
+        return sorted(replies)
+
+    def _advance(self, play: _Play, reply: Reply, outcome: Feedback | Failure) -> None:
         """Records a turn, then ends the episode or makes its next context."""
-        outcome, problem = verdict.outcome, play.problem
-        rewards = verdict.rewards[: problem.prompting.candidates, : len(problem.dimensions)]
+        problem = play.problem
+        play.turns.append(self._turn(play, reply, Feedback(()) if isinstance(outcome, Failure) else outcome))
         if isinstance(outcome, Failure):
-            play.turns.append(Turn(play.context, reply, verdict.text, rewards, Feedback(())))
-            play.result = Episode(tuple(play.turns), outcome.kind, outcome.message)
-            return
-        observation, play.state = outcome.observation, outcome.state
-        play.turns.append(Turn(play.context, reply, verdict.text, rewards, outcome))
-        stop: Stop
-        if observation is None:
-            stop = "done" if reply.tokens[-1] in self.chat.stop_ids else "truncated"
-            if stop == "done" and problem.is_environment and outcome.candidates[0].answer is None:
-                stop = "unparsed"
+            play.stop, play.error = outcome.kind, outcome.message
+        elif outcome.observation is None:
+            unparsed = problem.is_environment and outcome.candidates[0].answer is None
+            play.stop = "truncated" if reply.stop == "length" else "unparsed" if unparsed else "done"
         elif problem.turns_taken + len(play.turns) >= self.task.max_turns:
-            stop = "turn_limit"
+            play.stop = "turn_limit"
         else:
             if self.task.growing_chat:
-                bridge = self.chat.bridge_ids(reply.tokens, observation)
-                play.context = np.concatenate([play.context, reply.tokens, bridge])
+                bridge = self.chat.bridge_ids(reply.token_ids, outcome.observation)
+                play.context = np.concatenate([play.context, reply.token_ids, bridge])
             else:
-                play.context = self.chat.prompt_ids([*problem.messages[:-1], {"role": "user", "content": observation}])
-            if len(play.context) + self.sampler.max_new_tokens <= self.context_limit:
-                return
-            stop = "context"
-        play.result = Episode(tuple(play.turns), stop)
+                latest = {"role": "user", "content": outcome.observation}
+                play.context = self.chat.prompt_ids([*problem.messages[:-1], latest])
+            play.state, play.stop = outcome.state, None if self.limits.fits(play.context) else "context"
+
+    def _turn(self, play: _Play, reply: Reply, feedback: Feedback) -> Turn:
+        """Parts the task's rewards into objectives and signals."""
+        problem, names = play.problem, self.task.dimensions(play.problem.record)
+        named = [dict(zip(names, candidate.rewards, strict=True)) for candidate in feedback.candidates]
+        rewards = np.zeros((problem.prompting.candidates, len(problem.objectives)), np.float32)
+        for row, own in zip(rewards, named, strict=False):
+            row[:] = [own[name] for name in problem.objectives]
+        signals = {name: named[0][name] if named else 0.0 for name in problem.signals}
+        return Turn(play.context, reply, rewards, feedback, signals)
 
 
-def live_batch(live: int, total: int) -> int:
-    """One of a few batch sizes for the episodes that are still going."""
-    return max(power_of_two(live), min(total, 32))
-
-
-def script(task: Task, index: int, state: Any, rng: random.Random) -> str:
+def script(task: Task, index: int, state: Value, rng: random.Random) -> str:
     """The task's scripted reply."""
     text = task.demonstrate(state, rng)
     if text is None:
@@ -151,21 +131,18 @@ def script(task: Task, index: int, state: Any, rng: random.Random) -> str:
     return text
 
 
-def _open(problems: Sequence[Problem], group: int) -> list[_Play]:
-    return [_Play(i * group + g, p, p.state, p.prompt) for i, p in enumerate(problems) for g in range(group)]
+def check_verifier(groups: Sequence[Group]) -> list[Episode]:
+    """The episodes on which the verifier failed. If those are most of them, it stops and shows why."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    failed = [episode for episode in episodes if episode.failed]
+    if 2 * len(failed) > len(episodes):
+        raise UserError(
+            f"The verifier failed on {len(failed)} of {len(episodes)} rollouts. Fix it and run the command again. "
+            f"The first failure:\n{failed[0].error}"
+        )
+    return failed
 
 
-def _close(problems: Sequence[Problem], plays: list[_Play]) -> list[Group]:
-    episodes = [play.result for play in plays if play.result]
-    group = len(plays) // len(problems)
-    return [Group(problem, tuple(episodes[i * group : (i + 1) * group])) for i, problem in enumerate(problems)]
-
-
-def _heard(play: _Play) -> np.ndarray:
-    """What a growing chat has gained since its last reply."""
-    last = play.turns[-1]
-    return play.context[len(last.context) + len(last.reply.tokens) :]
-
-
-def _shape(plays: list[_Play]) -> tuple[int, int]:
-    return max(play.problem.prompting.candidates for play in plays), max(len(play.problem.dimensions) for play in plays)
+def _groups(plays: Sequence[_Play], size: int, *, scripted: bool) -> list[Group]:
+    episodes = [Episode(tuple(play.turns), play.stop, scripted, play.error) for play in plays if play.stop]
+    return [Group(plays[row].problem, tuple(episodes[row : row + size])) for row in range(0, len(plays), size)]

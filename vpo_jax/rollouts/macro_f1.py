@@ -22,4 +22,4 @@ def class_counts(pools: Sequence[Sequence[Classes]]) -> np.ndarray:
 def macro_f1(counts: np.ndarray) -> np.ndarray:
     """`[..., 2, C] → [...]`, from counts summed over prompts: the mean F1 of the classes that occur."""
     hits, totals = counts[..., 0, :], counts[..., 1, :]
-    return (hits / np.where(totals > 0, totals, 1)).sum(-1) / (totals > 0).sum(-1)
+    return np.asarray((hits / np.where(totals > 0, totals, 1)).sum(-1) / (totals > 0).sum(-1))

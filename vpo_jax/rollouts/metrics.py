@@ -1,67 +1,94 @@
-"""What a step's episodes say about the policy."""
+"""What episodes say about the policy, as numbers and as text."""
 
 import collections
 import typing
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from vpo_jax.rollouts.episodes import Group, Stop
+from vpo_jax.kernels.diversity import mean_distance
 from vpo_jax.rollouts.macro_f1 import class_counts, macro_f1
+from vpo_jax.types import Episode, Group, Json, Problem, Stop, Turn
 
 
-def episode_metrics(groups: Sequence[Group]) -> dict[str, Any]:
-    """Means over the judged candidates, and shares of all rollouts. A mean over nothing is None."""
-    episodes = [episode for group in groups for episode in group.episodes]
-    values: dict[str, list[Any]] = collections.defaultdict(list, reward=[], diversity=[])
+def step_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
+    """Means over the scored candidates, and shares of all episodes. A mean over nothing is None."""
+    values: dict[str, list[float]] = collections.defaultdict(list, reward=[], diversity=[])
     classes = []
     for group in groups:
-        judged = [episode.rewards for episode in group.episodes if episode.judged]
-        if not judged:
+        problem, scored = group.problem, [episode for episode in group.episodes if episode.candidates]
+        if not scored:
             continue
-        pool = np.concatenate(judged)
-        values["reward"].append(pool @ group.problem.weights)
-        for name, column in zip(group.problem.dimensions, pool.T, strict=True):
-            values[f"reward/{name}"].append(column)
-        if group.problem.is_environment:
-            for name, variance in zip(group.problem.dimensions, pool.var(axis=0), strict=True):
-                values[f"variance/{name}"].append([variance])
-            for episode in group.episodes:
-                for name, figure in episode.figures().items() if episode.judged else ():
-                    values[name].append([figure])
-        answers = [answer for episode in group.episodes for answer in episode.turns[-1].feedback.candidates]
-        for answer in answers:
-            for name, figure in (answer.metrics or {}).items():
-                values[name].append([figure])
+        pool = np.concatenate([episode.rewards for episode in scored])
+        values["reward"].extend((pool @ problem.weights).tolist())
+        signals = {name: np.array([_total(episode.turns, name) for episode in scored]) for name in problem.signals}
+        for name, column in (dict(zip(problem.objectives, pool.T, strict=True)) | signals).items():
+            values[f"reward/{name}"].extend(column.tolist())
+            if problem.is_environment:
+                values[f"variance/{name}"].append(column.var())
+        answers = [answer for episode in scored for answer in episode.candidates]
+        for own in map(episode_metrics, scored) if problem.is_environment else (x.metrics or {} for x in answers):
+            for name, value in own.items():
+                values[name].append(value)
         classes.append([answer.classes for answer in answers if answer.classes])
         if len(pool) > 1:
-            values["diversity"].append([np.abs(pool[:, None] - pool).sum() / (len(pool) * (len(pool) - 1))])
+            values["diversity"].append(float(mean_distance(pool)))
     if any(classes):
-        values["macro_f1"].append([macro_f1(class_counts(classes).sum(0))])
+        values["macro_f1"].append(float(macro_f1(class_counts(classes).sum(0))))
+    episodes = [episode for group in groups for episode in group.episodes]
     sampled = [turn.reply for episode in episodes if not episode.scripted for turn in episode.turns]
     candidates = [candidate for episode in episodes for turn in episode.turns for candidate in turn.feedback.candidates]
     stops = typing.get_args(Stop) if groups[0].problem.is_environment else ()
-    return {name: _mean(np.concatenate(parts) if parts else []) for name, parts in values.items()} | {
-        "entropy": sum(r.entropy for r in sampled) / sum(len(r.tokens) for r in sampled) if sampled else None,
+    return {name: _mean(own) for name, own in values.items()} | {
+        "entropy": sum(r.entropy for r in sampled) / sum(len(r.token_ids) for r in sampled) if sampled else None,
         "reply_tokens": _mean([episode.length for episode in episodes]),
-        "truncated": _mean([episode.stop == "truncated" for episode in episodes]),
+        "truncated": _mean([episode.truncated for episode in episodes]),
         "unparsed": _mean([candidate.answer is None for candidate in candidates]),
-        "verifier_failures": _mean([not episode.judged for episode in episodes]),
+        "verifier_failures": _mean([episode.failed for episode in episodes]),
         **{f"stop/{stop}": _mean([episode.stop == stop for episode in episodes]) for stop in stops},
     }
 
 
-def sample_record(group: Group) -> dict[str, Any]:
-    """A group's first episode, for samples.jsonl."""
-    episode, messages = group.episodes[0], group.problem.messages
-    record: dict[str, Any] = {
-        "prompt": "\n\n".join(message["content"] for message in messages),
-        "completion": "\n".join(turn.text for turn in episode.turns),
-        "rewards": episode.rewards.astype(float).round(6).tolist() if episode.judged else None,
-    }
-    return record | ({"turns": episode.transcript(messages[-1]["content"])} if group.problem.is_environment else {})
+def episode_metrics(episode: Episode) -> dict[str, float]:
+    """The metrics of a whole episode of an environment."""
+    clean = not _total(episode.turns, "violations")
+    own = {"success": episode.candidates[0].solved, "violation_free": clean, "turns": len(episode.turns)}
+    return {name: float(value) for name, value in {**own, **episode.turns[-1].feedback.metrics}.items()}
 
 
-def _mean(values: Any) -> float | None:
-    return float(np.mean(values, dtype=np.float64)) if len(values) else None
+def named_rewards(problem: Problem, turns: Sequence[Turn]) -> dict[str, float]:
+    """An environment's objectives and signals, summed over these turns."""
+    objectives = np.sum([turn.rewards[0] for turn in turns], axis=0).tolist()
+    return dict(zip(problem.objectives, objectives, strict=True)) | {x: _total(turns, x) for x in problem.signals}
+
+
+def transcript(problem: Problem, episode: Episode) -> list[Json]:
+    """An environment's turns as plain data: what the policy saw and wrote, and how that was marked."""
+    seen = [problem.messages[-1]["content"], *(turn.feedback.observation for turn in episode.turns[:-1])]
+    return [
+        {
+            "observation": observation,
+            "reply": turn.reply.text,
+            "rewards": named_rewards(problem, [turn]),
+            "violations": list(turn.feedback.marks),
+        }
+        for observation, turn in zip(seen, episode.turns, strict=True)
+    ]
+
+
+def sample_record(problem: Problem, episode: Episode) -> Json:
+    """An episode as the loggers show it."""
+    rewards = [[*named_rewards(problem, episode.turns).values()]] if problem.is_environment else episode.rewards
+    return {
+        "prompt": "\n\n".join(message["content"] for message in problem.messages),
+        "completion": "\n".join(turn.reply.text for turn in episode.turns),
+        "rewards": np.array(rewards, float).round(6).tolist() if episode.candidates else None,
+    } | ({"turns": transcript(problem, episode)} if problem.is_environment else {})
+
+
+def _total(turns: Sequence[Turn], signal: str) -> float:
+    return sum(turn.signals[signal] for turn in turns)
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return float(np.mean(values, dtype=np.float64)) if values else None

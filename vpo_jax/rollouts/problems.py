@@ -1,5 +1,6 @@
 """Records, in a seeded order, posed as problems."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -7,40 +8,66 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from vpo_jax.errors import UserError
-from vpo_jax.rollouts.episodes import Problem
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.tasks.base import Task
-from vpo_jax.types import Prompting, Record
+from vpo_jax.tasks.base import SingleTurnTask, Task
+from vpo_jax.tasks.environment import Environment
+from vpo_jax.types import Message, Problem, Prompting, Record
 
-# What to ask of a record, given a generator that depends only on the seed and the place in the stream.
-Asker = Callable[[Task, Record, Callable[[], np.random.Generator]], Prompting]
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    """How long prompts and replies may be, in tokens."""
+
+    max_prompt_tokens: int
+    max_new_tokens: int
+    max_context_tokens: int  # of a chat so far and its next reply together
+
+    def fits(self, context: np.ndarray) -> bool:
+        return len(context) + self.max_new_tokens <= self.max_context_tokens
+
+
+def objectives_of(task: Task, record: Record) -> tuple[tuple[str, ...], tuple[float, ...], tuple[float, ...]]:
+    """Their names, deployment weights and floors. A signal is one only if the task gives it a weight."""
+    rewards = zip(task.dimensions(record), task.weights(record), task.floors(record), strict=True)
+    names, weights, floors = zip(*(x for x in rewards if x[0] not in task.signals or x[1]), strict=True)
+    return names, weights, floors
 
 
 def pose(task: Task, chat: Chat, index: int, record: Record, prompting: Prompting) -> Problem:
     messages, state = task.start(record, prompting)
-    weights = prompting.goal or task.weights(record)
     prompt = chat.prompt_ids(messages)
     if not len(prompt):
         raise UserError(f"The prompt of record {index} is empty. Give the record some text, or remove it.")
-    return Problem(
-        index, record, prompting, messages, prompt, state, task.dimensions(record), weights, task.floors(record)
-    )
+    turns = isinstance(task, Environment)
+    names, weights, floors = objectives_of(task, record)
+    weights = prompting.goal or weights
+    return Problem(index, record, prompting, messages, prompt, state, names, weights, floors, task.signals, turns)
+
+
+def asking_for(count: int, task: Task | None, messages: Sequence[Message]) -> list[Message]:
+    """Someone else's messages, with the task's request for `count` answers in one reply."""
+    if count == 1 or not isinstance(task, SingleTurnTask):
+        return list(messages)
+    return [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}\n\n{task.ask_for_several(count)}"}]
 
 
 class ProblemStream:
     """Epoch after epoch, each a fresh shuffle. `position` is all of its state, and every host sees the same."""
 
     def __init__(
-        self, task: Task, chat: Chat, records: Sequence[Record], prompting: Asker, seed: int, limit: int
+        self,
+        task: Task,
+        chat: Chat,
+        records: Sequence[Record],
+        prompting: Callable[[Record, Sequence[int]], Prompting],  # also takes a seed of the record's own
+        seed: int,
+        limit: int,
     ) -> None:
         self.position = 0
         self.dropped = 0  # prompts over `limit` tokens, since this was last reset
         self._task, self._chat, self._records = task, chat, records
-        self._ask, self._seed, self._limit = prompting, seed, limit
+        self._prompting, self._seed, self._limit = prompting, seed, limit
         self._warned = False
-
-    def __len__(self) -> int:
-        return len(self._records)
 
     def pose(self, index: int, prompting: Prompting) -> Problem | None:
         """A record out of its turn. None, and counted, if its prompt is over the limit."""
@@ -78,11 +105,8 @@ class ProblemStream:
         epoch, place = divmod(self.position, len(self._records))
         index = int(_shuffle(self._seed, epoch, len(self._records))[place])
         record = self._records[index]
-        prompting = self._ask(
-            self._task, record, functools.partial(np.random.default_rng, [self._seed, epoch, place, 1])
-        )
         self.position += 1
-        return pose(self._task, self._chat, index, record, prompting)
+        return pose(self._task, self._chat, index, record, self._prompting(record, (self._seed, epoch, place, 1)))
 
 
 @functools.lru_cache(maxsize=2)

@@ -4,12 +4,13 @@ import contextlib
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import jax
 
 from vpo_jax.errors import UserError, import_extra
 from vpo_jax.model import hosts
+from vpo_jax.types import Json, Tree
 
 
 class CheckpointError(OSError):
@@ -17,21 +18,24 @@ class CheckpointError(OSError):
 
 
 class Checkpoints:
-    """The last `keep` checkpoints in a folder or under a bucket URL; without `keep`, for reading.
+    """The last `keep` checkpoints and the best one, in a folder or under a bucket URL.
 
-    Each holds the array trees "params" and "optimizer", and "progress", which is JSON.
+    Without `keep`, they are only read. Each holds the array trees "params" and "optimizer", and "progress",
+    which is JSON.
     """
 
     def __init__(self, location: str, *, keep: int | None = None) -> None:
         import orbax.checkpoint as ocp
 
         self.location = check_location(location)
-        self._ocp = ocp
+        self._ocp, self._best = ocp, ocp.checkpoint_managers.CustomSteps([])
         if keep is None:
             options = ocp.CheckpointManagerOptions(create=False)
         else:
             _check_shared(self.location)
-            options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+            policies = [ocp.checkpoint_managers.LatestN(keep), self._best]
+            preserved = ocp.checkpoint_managers.AnyPreservationPolicy(policies)
+            options = ocp.CheckpointManagerOptions(preservation_policy=preserved, cleanup_tmp_directories=True)
         with self._explained("open"):
             self._manager = ocp.CheckpointManager(self.location, options=options)
 
@@ -45,14 +49,27 @@ class Checkpoints:
 
     @property
     def latest(self) -> int | None:
-        return self._manager.latest_step()
+        return max(self._manager.all_steps(), default=None)
 
-    def save(self, step: int, state: dict[str, Any], progress: dict[str, Any]) -> None:
-        """Returns once the arrays are copied. The files are written in the background."""
+    def find(self, step: int | str | None) -> int:
+        """The checkpoint that a step's number, "best" or None, for the latest, stands for."""
+        if self.latest is None:
+            raise UserError(f"The run has no checkpoint in {self.location} yet. Let it reach one.")
+        if step == "best" and not (step := self.progress().get("best", {}).get("step")):
+            raise UserError("This run has no best checkpoint, as it has evaluated none. Train with --eval_every.")
+        if step is not None and step not in (kept := sorted(self._manager.all_steps())):
+            raise UserError(f"{self.location} has no checkpoint of step {step}. It has: {', '.join(map(str, kept))}.")
+        return int(step or self.latest)
+
+    def save(self, state: dict[str, Tree], progress: Json) -> None:
+        """Returns once the arrays are copied. The files are written, and old ones removed, in the background."""
         args = self._ocp.args
-        items = {name: args.StandardSave(tree) for name, tree in state.items()}
+        items = {name: args.StandardSave(tree) for name, tree in state.items() if jax.tree.leaves(tree)}
+        self._best.steps = [progress.get("best", {}).get("step")]
         with self._explained("write"):
-            self._manager.save(step, args=args.Composite(**items, progress=args.JsonSave(progress)), force=True)
+            self._manager.save(
+                progress["step"], args=args.Composite(**items, progress=args.JsonSave(progress)), force=True
+            )
 
     def check(self) -> None:
         """Raises if a save has failed in the background."""
@@ -64,31 +81,34 @@ class Checkpoints:
         with self._explained("write"):
             self._manager.wait_until_finished()
 
-    def progress(self) -> dict[str, Any]:
+    def progress(self) -> Json:
         """The latest checkpoint's."""
-        return self._restore(progress=self._ocp.args.JsonRestore())["progress"]
+        return dict(self._restore(None, progress=self._ocp.args.JsonRestore())["progress"])
 
-    def restore(self, like: dict[str, Any]) -> dict[str, Any]:
-        """The latest checkpoint's trees of these names, with the shapes and shardings of `like`."""
+    def restore(self, like: dict[str, Tree], step: int | None = None) -> dict[str, Tree]:
+        """The trees of these names, with the shapes and shardings of `like`: by default the latest checkpoint's."""
         abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like)
-        return self._restore(**{name: self._ocp.args.StandardRestore(tree) for name, tree in abstract.items()})
+        items = {name: self._ocp.args.StandardRestore(tree) for name, tree in abstract.items() if jax.tree.leaves(tree)}
+        return like | self._restore(step, **items)
 
-    def _restore(self, **items: Any) -> dict[str, Any]:
+    def _restore(self, step: int | None, **items: object) -> dict[str, Tree]:
         with self._explained("read"):
-            return dict(self._manager.restore(self.latest, args=self._ocp.args.Composite(**items)))
+            return dict(self._manager.restore(step or self.latest, args=self._ocp.args.Composite(**items)))
 
     @contextlib.contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            mend = {
+            remedy = {
                 "open": "Check that it can be reached and written.",
                 "write": "Earlier checkpoints are whole. Free some space, and the same command resumes.",
                 "read": "If the newest one is damaged, move its folder away to use the one before.",
             }
             cause = str(error).split(" [", 1)[0][:500]
-            raise CheckpointError(f"Cannot {verb} the checkpoints in {self.location}: {cause}. {mend[verb]}") from error
+            raise CheckpointError(
+                f"Cannot {verb} the checkpoints in {self.location}: {cause}. {remedy[verb]}"
+            ) from error
 
 
 def _check_shared(location: str) -> None:

@@ -1,106 +1,194 @@
-"""The frozen configs of `train` and `evaluate`. Each field is the flag of the same name."""
+"""The frozen configs of `train` and `evaluate`. Each field is the flag of the same name, with the same help."""
 
 import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Literal, TypeAlias
 
 from vpo_jax.errors import UserError
-from vpo_jax.settings import Settings, setting
+from vpo_jax.methods.registry import METHODS, MethodFlags
+from vpo_jax.settings import (  # fmt: skip
+    Checked,
+    CheckpointStep,
+    Count,
+    Dtype,
+    Location,
+    NonNegative,
+    Options,
+    Positive,
+    Probability,
+    Range,
+    Seed,
+    Share,
+    Whole,
+)
+from vpo_jax.tasks.base import Task
+from vpo_jax.types import Json, Record, Tokens
 
-_METHODS = "sft grpo dapo gdpo maxrl max_at_k random_w goal_cond multi_rlvr vpo vpo_pool outcome vpr mc_pr rlvp"
-_METHODS += " reves vprm"
+TaskSpec: TypeAlias = Location | Task | Callable[..., object] | Sequence[Callable[..., object]]
+Data: TypeAlias = Location | Iterable[Record]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainConfig(Settings):
-    """A training run. None means a default that depends on the task, the method or the model."""
+class Settings(Checked):
+    """What training, evaluation and search share.
 
-    model: str = setting("What", "tiny", "a hub name, a model folder, a run folder, or tiny")
-    method: str = setting("What", "vpo", _METHODS)
-    steps: int | None = setting("What", None, "default: 100; more extends a finished run", minimum=1, may_change=True)
-    epochs: float | None = setting(
-        "What", None, "passes over the records, if steps is not given", above=0, may_change=True
-    )
-    token_budget: int | None = setting(
-        "What", None, "also stop after sampling this many tokens", minimum=1, may_change=True
-    )
+    What to run:
+      task: The task: a built-in one's name, or path/to/file.py:name. From Python, also the function or the object.
+      task_options: The task's own settings, as in size=7,squared_reward=true.
+      model: The policy: a hub name, a model folder, a run folder, or tiny.
+      data: The records: a file or a hub data set. The default is the task's own.
+      out: The folder for the results.
+      seed: All randomness derives from this number.
 
-    prompts_per_step: int | None = setting("Sampling", None, "default: 128; tiny: 16", minimum=1)
-    group_size: int = setting("Sampling", 8, "rollouts on each prompt", minimum=1)
-    temperature: float = setting("Sampling", 1.0, "of the sampler and of all log-probs", minimum=0)
+    Sampling:
+      candidates: How many answers one reply holds. The default is 3 for vpo, multi_rlvr and sft, and otherwise 1.
+      max_new_tokens: The most tokens in a reply. The default is 512, or 1024 if a reply holds several answers.
+      max_prompt_tokens: A longer prompt is dropped and counted. The default leaves room for a reply in the context.
+      max_context_tokens: A chat that grows past this many tokens ends. The default is the model's context.
+      thinking: Let the chat template turn on the model's thinking. It is off by default.
 
-    alpha: float | tuple[float, ...] = setting("Method", 1.0, "Dirichlet α: one, or one per dimension", above=0)
-    final_alpha: float | tuple[float, ...] | None = setting("Method", None, "α at the end of its schedule", above=0)
-    alpha_steps: int = setting("Method", 0, "steps over which α moves, geometrically, to final_alpha", minimum=0)
-    num_weights: int = setting("Method", 100, "weight vectors drawn for each group", minimum=1)
-    sobol: bool = setting("Method", False, "draw them from a scrambled Sobol sequence")
-    k: int | None = setting("Method", None, "subset size of max_at_k and vpo_pool (default: half the group)", minimum=1)
-    ddof: int = setting("Method", 0, "0 for the population std, 1 for the sample std", minimum=0, maximum=1)
-    overlong_tokens: int | None = setting("Method", None, "dapo's penalty zone (default: the last fifth)", minimum=0)
+    Machine:
+      mesh: How the devices are arranged, as in fsdp=2,tp=2. By default all of them are on fsdp.
+      cache_tokens: How many tokens the sampler's cache holds on each fsdp shard. Lower it to save memory.
+      workers: How many processes run the verifier. The default is the number of CPUs, up to 16.
+    """
 
-    turn_baseline: str = setting("Agents", "batch", "vpr compares a turn within it", choices=("batch", "group"))
-    value_rollouts: int = setting("Agents", 100, "mc_pr's rollouts from each state", minimum=1)
-    penalty: float = setting("Agents", 0.25, "rlvp's λ, for each violation", minimum=0)
-    bonus: float = setting("Agents", 0.25, "rlvp's β, for each credit", minimum=0)
-    shaping_steps: int = setting("Agents", 0, "λ and β drop to 0 after this step; 0 for never", minimum=0)
-    scripted_episode: bool = setting("Agents", True, "rlvp: one episode of each group is the task's script")
-    potential: bool = setting("Agents", False, "rlvp: also pay β at each new high of progress")
-    outcome_reward: bool = setting("Agents", True, "rlvp: reward success; off only for the ablation")
+    task: TaskSpec | None = None
+    task_options: Options | None = None
+    model: Location | None = None
+    data: Data | None = None
+    out: Location | None = None
+    seed: Seed = 0
+    candidates: Count | None = None
+    max_new_tokens: Count | None = None
+    max_prompt_tokens: Count | None = None
+    max_context_tokens: Annotated[int, Range(2)] | None = None
+    thinking: bool | None = None
+    mesh: str = ""
+    cache_tokens: Count = 65536
+    workers: Count | None = None
 
-    revisions: int | None = setting("Revision", None, "of a wrong answer, at most (reves: 8; others: 0)", minimum=0)
-    rebuild_every: int | None = setting(
-        "Revision", None, "steps in an epoch of reves (a pass over the data)", minimum=1
-    )
-    revision_share: float = setting("Revision", 0.25, "of reves's prompts", minimum=0, maximum=1)
-    verification_share: float = setting("Revision", 0.25, "of reves's prompts", minimum=0, maximum=1)
-    balance_verdicts: bool = setting("Revision", True, "verify right and wrong answers equally often")
 
-    kl_coef: float | None = setting(
-        "Loss", None, "KL to the starting policy (1e-3; tiny, sft, dapo, rlvp: 0)", minimum=0
-    )
-    clip_low: float = setting("Loss", 0.2, "the ratio's lower clip", minimum=0, maximum=1)
-    clip_high: float | None = setting("Loss", None, "its upper clip (0.2; dapo: 0.28)", minimum=0)
-    dual_clip: float = setting("Loss", 3.0, "its cap under a negative advantage; 0 for none", minimum=0)
-    ratio: str = setting("Loss", "token", "sequence is GSPO", choices=("token", "sequence"))
-    average: str = setting("Loss", "token", "constant is Dr. GRPO", choices=("token", "sequence", "constant"))
-    entropy_coef: float = setting("Loss", 0.0, "the entropy bonus", minimum=0)
-    mask_truncated: bool = setting("Loss", False, "do not train on rollouts that hit max_new_tokens")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig(MethodFlags, Settings):
+    """A training run. None stands for a default that depends on the task, the method or the model.
 
-    learning_rate: float | None = setting("Optimizer", None, "1e-6; sft: 1e-5; LoRA: 10 times; tiny: 2e-4", above=0)
-    warmup_steps: int = setting("Optimizer", 0, "steps over which the rate rises from 0", minimum=0)
-    decay_steps: int = setting("Optimizer", 0, "steps of cosine decay to 0; 0 for a constant rate", minimum=0)
-    weight_decay: float = setting("Optimizer", 0.01, "AdamW's", minimum=0)
-    betas: tuple[float, ...] = setting("Optimizer", (0.9, 0.999), "AdamW's", minimum=0, maximum=0.999999)
-    max_grad_norm: float = setting("Optimizer", 1.0, "the gradient's clip", above=0)
-    minibatch_prompts: int = setting("Optimizer", 64, "prompts in one update", minimum=1)
-    passes: int = setting("Optimizer", 1, "over each step's rollouts", minimum=1)
-    lora_rank: int = setting("Optimizer", 0, "train adapters of this rank; 0 trains all weights", minimum=0)
-    lora_alpha: float | None = setting("Optimizer", None, "adapters are scaled by this / rank (2 × rank)", above=0)
-    warm_start_steps: int | None = setting("Optimizer", None, "of --model=tiny (default: the task's)", minimum=0)
+    What to run:
+      method: How rewards become advantages: path/to/file.py:name for your own, or one of these: {methods}
+      method_options: The method's options, as in power=2. A built-in method's options are also flags.
+      steps: How many steps to train. The default is 100, and a larger number extends a finished run.
+      epochs: How many passes to make over the records, if steps is not given.
+      token_budget: Also stop once the run has sampled this many tokens.
 
-    checkpoint_every: int = setting("Checkpoints", 50, "steps; 0 saves only at the end", minimum=0, may_change=True)
-    keep_checkpoints: int = setting("Checkpoints", 3, "how many of the last are kept", minimum=1, may_change=True)
-    checkpoint_dir: str | None = setting("Checkpoints", None, "a folder or gs:// URL (default: OUT/checkpoints)")
+    Sampling:
+      prompts_per_step: How many problems a step takes. The default is 128, or 16 for the tiny policy.
+      group_size: How many episodes are sampled on each problem.
+      temperature: The sampler's temperature, which also enters all log-probs.
+      revisions: How often a wrong answer is tried again with feedback. The default is 8 for reves, and otherwise 0.
 
-    eval_every: int = setting("Evaluation", 0, "steps between evaluations; 0 for none", minimum=0, may_change=True)
-    eval_data: object = setting("Evaluation", None, "unseen records (default: the task's test split)", may_change=True)
-    eval_prompts: int = setting("Evaluation", 100, "at most this many", minimum=1, may_change=True)
-    eval_pool: int = setting("Evaluation", 30, "candidates for each prompt", minimum=1, may_change=True)
-    eval_temperature: float | None = setting("Evaluation", None, "0.7; tiny: 1", minimum=0, may_change=True)
+    Loss:
+      loss: Your own loss, as path/to/file.py:name. It replaces the clipped loss, with its KL and entropy terms.
+      kl_coef: The weight of the KL penalty to the starting policy. The default is 0.001, or 0 for the tiny policy, sft,
+        dapo and rlvp.
+      clip_low: The probability ratio is clipped below 1 - clip_low.
+      clip_high: The ratio is clipped above 1 + clip_high. The default is 0.2, or 0.28 for dapo.
+      dual_clip: The ratio's cap where the advantage is negative. 0 turns it off.
+      ratio: Whether each token has its own ratio, or shares its sequence's, as in GSPO.
+      entropy_coef: The weight of the entropy bonus.
+      average: Whether the loss is a mean over tokens, over sequences, or has a constant divisor, as in Dr. GRPO.
+      mask_truncated: Do not train on episodes in which a reply hit max_new_tokens.
 
-    micro_batch_tokens: int | None = setting(
-        "Machine",
-        None,
-        "tokens in a backward pass on an fsdp shard (8192; CPU: about 2048)",
-        minimum=1,
-        may_change=True,
-    )
-    remat: str = setting(
-        "Machine",
-        "attention",
-        "what the backward pass recomputes",
-        choices=("none", "attention", "layer"),
-        may_change=True,
-    )
-    attention: str = setting("Machine", "xla", "splash is JAX's TPU kernel", choices=("xla", "splash"), may_change=True)
+    Optimizer:
+      optimizer: Your own optax optimizer, as path/to/file.py:name. No rate, decay or clipping is added to it.
+      learning_rate: AdamW's rate. The default is 1e-6, or 2e-4 for the tiny policy. sft and LoRA each raise it tenfold.
+      warmup_steps: The rate rises from 0 over this many steps.
+      decay_steps: The rate falls to 0 along a cosine over this many steps. With 0 it stays constant.
+      weight_decay: AdamW's weight decay.
+      betas: AdamW's two decay rates for its moments.
+      max_grad_norm: The gradient is clipped to this norm.
+      minibatch_prompts: How many prompts go into one update. A step with more makes several updates.
+      passes: How many times each step's episodes are trained on.
+      lora_rank: Train LoRA adapters of this rank. With 0, all weights are trained.
+      lora_alpha: The adapters are scaled by this over their rank. The default is twice the rank.
+      warm_start_steps: The steps of the tiny policy's supervised warm start. The default depends on the task.
+
+    Checkpoints and logs:
+      checkpoint_every: Save after every so many steps. With 0, the run saves only at its end.
+      keep_checkpoints: How many of the latest checkpoints are kept. The best evaluated one is kept as well.
+      checkpoint_dir: A folder or a gs:// URL for the checkpoints. The default is OUT/checkpoints.
+      log_to: Where curves and samples go, besides the run's own files.
+      callbacks: Functions that are called with each step's metrics, each as path/to/file.py:name.
+
+    Evaluation during training:
+      eval_every: Evaluate before the first step, after every so many steps, and at the end. With 0 it never does.
+      eval_data: Records that training does not see. The default is the task's test split.
+      eval_prompts: The most problems in an evaluation.
+      eval_pool: How many candidates are sampled for each of them.
+      eval_temperature: The sampler's temperature there. The default is 0.7, or 1 for the tiny policy.
+      best_metric: The checkpoint with the highest value of this metric is kept. The default is best@EVAL_POOL.
+
+    Machine:
+      dtype: The type of the arithmetic. Trained weights and the optimizer's state stay in float32.
+      micro_batch_tokens: How many tokens go through a backward pass at once, on each fsdp shard. The default is 8192,
+        or about 2048 on a CPU. It changes the memory needed, and not the gradient.
+      remat: What the backward pass computes again, to save memory.
+      attention: How attention is computed. splash is JAX's fused TPU kernel.
+    """
+
+    __doc__ = (__doc__ or "").replace("{methods}", " ".join(METHODS))
+
+    model: Location = "tiny"
+    method: str | Callable[..., object] = "vpo"
+    method_options: Options | None = None
+    steps: Count | None = None
+    epochs: Positive | None = None
+    token_budget: Count | None = None
+
+    prompts_per_step: Count | None = None
+    group_size: Count = 8
+    temperature: NonNegative = 1.0
+    revisions: Whole | None = None
+
+    loss: str | Callable[[Tokens], object] | None = None
+    kl_coef: NonNegative | None = None
+    clip_low: Share = 0.2
+    clip_high: NonNegative | None = None
+    dual_clip: NonNegative = 3.0
+    ratio: Literal["token", "sequence"] = "token"
+    entropy_coef: NonNegative = 0.0
+    average: Literal["token", "sequence", "constant"] = "token"
+    mask_truncated: bool = False
+
+    optimizer: str | Sequence[Callable[..., object]] | None = None  # optax's transformation is a pair of functions
+    learning_rate: Positive | None = None
+    warmup_steps: Whole = 0
+    decay_steps: Whole = 0
+    weight_decay: NonNegative = 0.01
+    betas: tuple[Annotated[float, Range(0, 0.999999)], ...] = (0.9, 0.999)
+    max_grad_norm: Positive = 1.0
+    minibatch_prompts: Count = 64
+    passes: Count = 1
+    lora_rank: Whole = 0
+    lora_alpha: Positive | None = None
+    warm_start_steps: Whole | None = None
+
+    checkpoint_every: Whole = 50
+    keep_checkpoints: Count = 3
+    checkpoint_dir: Location | None = None
+    log_to: Sequence[Literal["tensorboard", "wandb"]] = ("tensorboard",)
+    callbacks: Sequence[str | Callable[[Json], object]] = ()
+
+    eval_every: Whole = 0
+    eval_data: Data | None = None
+    eval_prompts: Count = 100
+    eval_pool: Count = 30
+    eval_temperature: NonNegative | None = None
+    best_metric: str | None = None
+
+    dtype: Dtype = "float32"
+    micro_batch_tokens: Count | None = None
+    remat: Literal["none", "attention", "layer"] = "attention"
+    attention: Literal["xla", "splash"] = "xla"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,38 +196,80 @@ class TrainConfig(Settings):
             raise UserError("Temperature 0 makes a group's rollouts all alike, so nothing is learnt. Use about 1.")
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise UserError(f"betas is {self.betas}. Give two numbers, as in --betas=0.9,0.95.")
-        if self.revision_share + self.verification_share > 1:
-            raise UserError("revision_share and verification_share add up to more than 1. Lower one of them.")
         if 0 < self.dual_clip <= 1:
             raise UserError(f"dual_clip is {self.dual_clip}. Make it more than 1, or 0 to turn it off.")
-        if (self.final_alpha is None) != (self.alpha_steps == 0):
-            raise UserError("A schedule for α needs both final_alpha and alpha_steps. Give both, or neither.")
         if 0 < self.decay_steps < (self.steps or 0):
             raise UserError(
                 f"The learning rate reaches 0 after decay_steps={self.decay_steps}, short of steps={self.steps}. "
                 "Lower steps, or start a new run from this one with --model=RUN."
             )
+        for name in ("log_to", "callbacks"):
+            if not isinstance(value := getattr(self, name), tuple | list):
+                raise UserError(f"{name} must be a list, not {value!r}. Write [...] around a single one.")
+
+
+# These do not alter what a step computes, so a run resumes under any value of them.
+MAY_CHANGE = frozenset(
+    [
+        "out",
+        "steps",
+        "epochs",
+        "token_budget",
+        "checkpoint_every",
+        "keep_checkpoints",
+        "log_to",
+        "callbacks",
+        "eval_every",
+        "eval_data",
+        "eval_prompts",
+        "eval_pool",
+        "eval_temperature",
+        "best_metric",
+        "mesh",
+        "cache_tokens",
+        "workers",
+        "micro_batch_tokens",
+        "remat",
+        "attention",
+    ]
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TestbedSettings(Settings):
-    """A run or any model, on test problems. With `run`, what is None is taken from the run."""
+    """A run or any model, on test problems.
 
-    run: str | None = setting("What", None, "a run folder: its last checkpoint, on its task")
-    prompts: int = setting("Sampling", 100, "at most this many problems", minimum=1)
-    temperature: float | None = setting("Sampling", None, "0.7; tiny: 1; 0 is greedy", minimum=0)
-    top_k: int = setting("Sampling", 0, "draw among the k likeliest tokens; 0 for all", minimum=0)
-    top_p: float = setting("Sampling", 1.0, "draw among the likeliest tokens that hold this mass", above=0, maximum=1)
-    goal: str | None = setting(
-        "Sampling", None, "weights written into the prompt (goal_cond: deployment)", choices=("deployment", "drawn")
-    )
-    dtype: str | None = setting(  # type: ignore[assignment]
-        "Machine", None, "of the arithmetic (default: the run's, or float32)", choices=("float32", "bfloat16")
-    )
+    What to run:
+      run: A run folder, in place of model. Its task, lengths and other settings then become the defaults.
+      step: Which of the run's checkpoints to take: a step's number, or best. The default is the last.
+
+    Sampling:
+      prompts: The most problems to take from the test records.
+      temperature: The sampler's temperature. 0 is greedy. The default is 0.7, or 1 for the tiny policy.
+      top_k: Draw among this many of the likeliest tokens. With 0, all are drawn from.
+      top_p: Draw among the likeliest tokens that hold this much probability.
+      goal: Which weights are written into the prompt. For a goal_cond run the default is deployment.
+
+    Machine:
+      dtype: The type of the arithmetic. The default is the run's, or float32.
+    """
+
+    run: Location | None = None
+    step: CheckpointStep | None = None
+    prompts: Count = 100
+    temperature: NonNegative | None = None
+    top_k: Whole = 0
+    top_p: Probability = 1.0
+    goal: Literal["deployment", "drawn"] | None = None
+    dtype: Dtype | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvalConfig(TestbedSettings):
-    """An evaluation, of a run or of any model. With `run`, what is None is taken from the run."""
+    """An evaluation, of a run or of any model. With `run`, what is None is taken from the run.
 
-    pool: int = setting("Sampling", 30, "candidates for each prompt", minimum=1)
+    Sampling:
+      pool: How many candidates are sampled for each problem.
+    """
+
+    pool: Count = 30

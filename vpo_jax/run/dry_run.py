@@ -4,7 +4,6 @@ import dataclasses
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,100 +11,98 @@ import numpy as np
 from jax.sharding import Mesh
 
 from vpo_jax.errors import UserError, import_extra
-from vpo_jax.model.decoder import ModelSpec, abstract_params, used_as
-from vpo_jax.model.logprobs import Softmax
+from vpo_jax.model.architecture import Architecture
+from vpo_jax.model.decoder import abstract_params, used_as
 from vpo_jax.model.policy import Policy, is_adapter, without_adapters
 from vpo_jax.model.sharding import make_mesh, on
-from vpo_jax.run import defaults
+from vpo_jax.run import presets
 from vpo_jax.run.config import TrainConfig
-from vpo_jax.run.loading import ModelSource, is_tiny
+from vpo_jax.run.loading import ModelSource
+from vpo_jax.run.plan import Plan, make_plan
 from vpo_jax.sampling import decoding
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.sampling.draw import Distribution
+from vpo_jax.sampling.engine import batch_size, blank_replies, distribution_of
 from vpo_jax.sampling.padding import pad_prompts, prompt_bucket
-from vpo_jax.sampling.sampler import Sampler, blank_replies
 from vpo_jax.tasks.records import open_records
-from vpo_jax.tasks.registry import open_task
 from vpo_jax.training import update
-from vpo_jax.training.batching import Row
-from vpo_jax.training.learner import make_loss, make_optimizer, make_packer
-from vpo_jax.training.trainer import problem_stream
+from vpo_jax.training.batching import Row, pack
+from vpo_jax.types import Tree
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
     """One of a step's compiled functions, with abstract arguments."""
 
-    function: Any
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-    beside: Any  # what else is on the device while it runs
+    function: jax.stages.Wrapped
+    arguments: tuple[Tree, ...]
+    options: dict[str, object]
+    beside: Tree  # what else is on the device while it runs
 
     def bytes_per_device(self) -> int:
-        usage = self.function.lower(*self.arguments, **self.options).compile().memory_analysis()
+        usage: Tree = self.function.lower(*self.arguments, **self.options).compile().memory_analysis()
         own = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
-        return own + usage.temp_size_in_bytes + _bytes_per_device(self.beside)
+        return int(own + usage.temp_size_in_bytes) + _bytes_per_device(self.beside)
 
 
 def dry_run(config: TrainConfig, topology: str = "") -> str:
     """A table of the memory per device, for replies of full length. No weight is read, and nothing is written."""
-    defaults.check_method(config)
-    if config.model == "tiny":
+    if config.model == presets.TINY:
         raise UserError("The tiny policy has no shapes until it is built. Give --dry_run a --model.")
-    mesh = make_mesh(config.mesh, _devices(topology))
-    source, task = (
-        ModelSource.find(config.model),
-        open_task(config.task, config.task_options, small=is_tiny(config.model)),
+    mesh, source = make_mesh(config.mesh, _devices(topology)), ModelSource.find(config.model)
+    task, prompt_tokens = presets.task_for(config.model, config.task, config.task_options), config.max_prompt_tokens
+    plan = make_plan(
+        config,
+        task,
+        () if prompt_tokens else open_records(task, config.data, "train"),
+        mesh,
+        source.architecture.context,
     )
-    filled = defaults.fill_training(config, task, source.architecture.context, mesh)
-    prompt_tokens = config.max_prompt_tokens
+    setup = plan.step.setup
     if prompt_tokens is None:
-        chat, records = Chat.load(source.folder, thinking=filled.thinking), open_records(task, config.data, "train")
-        first = problem_stream(filled, task, chat, records).take(filled.prompts_per_step)
+        first = plan.step.problems(Chat.load(source.folder, thinking=plan.model.thinking)).take(setup.prompts_per_step)
         prompt_tokens = max(len(problem.prompt) for problem in first)
-    spec = ModelSpec(source.architecture, mesh, config.dtype, config.remat, config.attention)
-    usage = {name: program.bytes_per_device() for name, program in programs(filled, spec, prompt_tokens).items()}
+    usage = {name: x.bytes_per_device() for name, x in programs(plan, source.architecture, prompt_tokens).items()}
     lines = [
         f"{mesh.size} × {mesh.devices.flat[0].device_kind}, fsdp={mesh.shape['fsdp']}, tp={mesh.shape['tp']}: "
-        f"{filled.prompts_per_step} prompts of {prompt_tokens} tokens, "
-        f"each with {filled.group_size} replies of {filled.max_new_tokens}",
+        f"{setup.prompts_per_step} prompts of {prompt_tokens} tokens, "
+        f"each with {setup.group_size} replies of {setup.max_new_tokens}",
         *(f"{name:<10}{size / 2**30:8.2f} GiB per device" for name, size in usage.items()),
         f"{'peak':<10}{max(usage.values()) / 2**30:8.2f} GiB per device",
     ]
     return "\n".join(lines)
 
 
-def programs(config: Any, spec: ModelSpec, prompt_tokens: int) -> dict[str, Program]:
+def programs(plan: Plan, architecture: Architecture, prompt_tokens: int) -> dict[str, Program]:
     """The compiled functions of a step, at their largest shapes."""
-    spec = dataclasses.replace(spec, lora_rank=config.lora_rank, lora_alpha=config.lora_alpha or 0.0)
-    mesh, shards = spec.mesh, spec.mesh.shape["fsdp"]
-    shapes: Any = abstract_params(spec)
-    if config.lora_rank:
+    step, rank, mesh, shards = plan.step, plan.model.lora_rank, plan.model.mesh, plan.model.mesh.shape["fsdp"]
+    spec = dataclasses.replace(plan.model.spec(architecture), lora_rank=rank, lora_alpha=plan.model.lora_alpha or 0.0)
+    shapes: Tree = abstract_params(spec)
+    if rank:
         shapes = {name: x if is_adapter(name) else x.update(dtype=jnp.dtype(spec.dtype)) for name, x in shapes.items()}
-    policy, optimizer = Policy(spec, shapes), make_optimizer(config)
+    policy = Policy(spec, shapes)
     params = update.trainable(policy)
-    moments, reference = optimizer.abstract_state(params), None
-    if config.kl_coef:
+    moments, reference = step.optimizer.abstract_state(params), None
+    if step.loss.reads_reference:
         copy = {name: x.update(dtype=used_as(name, spec)) for name, x in shapes.items()}
-        reference = without_adapters(policy) if config.lora_rank else Policy(spec, copy)
-    kept = None if config.lora_rank else reference  # The frozen base is counted with the policy.
+        reference = without_adapters(policy) if rank else Policy(spec, copy)
+    kept = None if rank else reference  # The frozen base is counted with the policy.
 
-    group, length, softmax = config.group_size, config.max_new_tokens, Softmax(config.temperature, 2**31)
-    prompt, sampler = np.zeros(prompt_tokens, np.int32), Sampler(Distribution(softmax), (), length, config.cache_tokens)
-    size = sampler.batch_size(config.prompts_per_step, prompt_bucket(prompt) + group * length, shards)
+    group, length, prompt = step.setup.group_size, step.setup.max_new_tokens, np.zeros(prompt_tokens, np.int32)
+    distribution = distribution_of(step.sampling, 2**31)
+    size = batch_size(step.sampling, step.setup.prompts_per_step, prompt_bucket(prompt) + group * length, shards)
     prompts = _abstract(pad_prompts([prompt], size), mesh, "fsdp")
     prefill = Program(decoding.prefill, (policy, prompts), {"group": group, "capacity": length}, (moments, kept))
     written = blank_replies(np.ones(size * group, bool), length)
     inputs = written, np.zeros((size * group, 2), np.uint32), np.zeros(spec.architecture.vocab_size, bool), np.int32(0)
     opened = decoding.abstract_start(policy, prompts, group=group, capacity=length)
-    options = {"distribution": sampler.distribution, "in_step": True}
+    options = {"distribution": distribution, "in_step": True}
 
     reply = np.zeros(length, np.int32)
-    count = min(config.prompts_per_step, config.minibatch_prompts)
+    count = min(step.batching.prompts_per_step, step.batching.minibatch_prompts)
     rows = [Row(prompt + b, False, reply, reply, reply, reply) for b in range(count) for _ in range(group)]
-    batch, packed = next(make_packer(config, shards)(rows))
+    batch, packed = next(pack(rows, step.batching, shards))
     summed = params if (batch.lengths > 0).sum() < len(rows) else None  # the earlier micro-batches' gradient
-    learning = {"packed": packed, "loss": make_loss(config, softmax)}
+    learning = {"packed": packed, "softmax": distribution.softmax, "loss": step.loss}
     frozen = {name: x for name, x in shapes.items() if name not in params}
     rate = _abstract(np.float32(0), mesh)
     return {
@@ -114,19 +111,21 @@ def programs(config: Any, spec: ModelSpec, prompt_tokens: int) -> dict[str, Prog
         "gradient": Program(
             update.gradient, (policy, reference, _abstract(batch, mesh, "fsdp")), learning, (moments, summed)
         ),
-        "optimizer": Program(update.apply, (params, moments, params, rate), {"optimizer": optimizer}, (frozen, kept)),
+        "optimizer": Program(
+            update.apply, (params, moments, params, rate), {"optimizer": step.optimizer.transformation}, (frozen, kept)
+        ),
     }
 
 
-def _abstract(tree: Any, mesh: Mesh, *axes: str) -> Any:
+def _abstract(tree: Tree, mesh: Mesh, *axes: str) -> Tree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on(mesh, *axes)), tree)
 
 
-def _bytes_per_device(tree: Any) -> int:
+def _bytes_per_device(tree: Tree) -> int:
     return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def _devices(topology: str) -> Sequence[Any]:
+def _devices(topology: str) -> Sequence[jax.Device]:
     if not topology:
         return jax.devices()
     if match := re.fullmatch(r"cpu:([1-9][0-9]*)", topology):

@@ -4,19 +4,40 @@ import dataclasses
 import logging
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from vpo_jax.errors import UserError, check_choice
+from vpo_jax.errors import UserError
 from vpo_jax.model import hosts, hugging_face
 from vpo_jax.model.architecture import Architecture, read_architecture
 from vpo_jax.model.decoder import ModelSpec, abstract_params
-from vpo_jax.model.policy import Policy, fingerprint, is_adapter, merge_adapters
+from vpo_jax.model.policy import Origin, Policy, fingerprint, is_adapter, merge_adapters
 from vpo_jax.model.sharding import make_mesh
-from vpo_jax.run import run_folder
 from vpo_jax.run.checkpoints import Checkpoints
+from vpo_jax.run.description import checkpoint_location, read_description
+from vpo_jax.settings import Checked, CheckpointStep, Dtype, Location
+from vpo_jax.types import Json
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelPlan:
+    """Which model a job runs, and how."""
+
+    model: Location
+    mesh: Mesh
+    dtype: str
+    thinking: bool = False
+    remat: str = "attention"
+    attention: str = "xla"
+    lora_rank: int = 0  # of new adapters
+    lora_alpha: float | None = None
+    warm_start_steps: int | None = None
+
+    def spec(self, architecture: Architecture) -> ModelSpec:
+        return ModelSpec(architecture, self.mesh, self.dtype, self.remat, self.attention)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,70 +47,95 @@ class ModelSource:
     name: str
     folder: Path  # its config and tokenizer
     architecture: Architecture
-    run: dict[str, Any] | None  # config.json, if it is a run
+    run: Json | None = None  # config.json, if it is a run
+    step: int | None = None  # of that run's checkpoint
 
     @classmethod
-    def find(cls, name: str) -> Self:
-        folder = hugging_face.find_model(name, weights=False)
-        if (run := run_folder.read_description(folder)) is not None:
-            folder /= "model"
-        return cls(name, folder, read_architecture(folder), run)
+    def find(cls, name: Location, step: CheckpointStep | None = None) -> Self:
+        folder = hugging_face.find_model(name := os.fspath(name), weights=False)
+        if (run := read_description(folder)) is None:
+            if step is not None:
+                raise UserError(f"step picks a checkpoint of a run, and {name} is no run. Leave it out.")
+            return cls(name, folder, read_architecture(folder))
+        with Checkpoints(checkpoint_location(folder, run["config"])) as checkpoints:
+            number = checkpoints.find(step)
+        return cls(name, folder / "model", read_architecture(folder / "model"), run, number)
 
-    def load(self, mesh: Mesh, dtype: str, *, stored_as: str | None = None, **options: Any) -> Policy:
-        """The policy that computes in `dtype`, with weights of the type `stored_as`, by default the same."""
-        spec = ModelSpec(self.architecture, mesh, dtype, **options)
+    def load(self, plan: ModelPlan, stored_as: str | None = None) -> Policy:
+        """The policy, with weights of the type `stored_as`: by default that of its arithmetic."""
+        spec, dtype = plan.spec(self.architecture), stored_as or plan.dtype
         if self.run is None:
-            folder = hugging_face.find_model(self.name, weights=True)
-            return hugging_face.read_weights(folder, spec, stored_as or dtype)
-        return jax.tree.map(lambda x: x.astype(stored_as or dtype), self._restore(self.run, spec))
+            policy = hugging_face.read_weights(hugging_face.find_model(self.name, weights=True), spec, dtype)
+        else:
+            policy = jax.tree.map(lambda x: x.astype(dtype), self._restore(self.run, spec))
+        return dataclasses.replace(policy, origin=Origin(self.folder.resolve(), plan.thinking))
 
-    def _restore(self, run: dict[str, Any], spec: ModelSpec) -> Policy:
+    def _restore(self, run: Json, spec: ModelSpec) -> Policy:
         settings = run["config"]
         spec = dataclasses.replace(spec, lora_rank=settings["lora_rank"], lora_alpha=settings["lora_alpha"] or 0.0)
         shapes = {name: x for name, x in abstract_params(spec).items() if is_adapter(name) or not spec.lora_rank}
-        with Checkpoints(run_folder.checkpoint_location(self.folder.parent, settings)) as checkpoints:
-            if checkpoints.latest is None:
-                raise UserError(f"The run in {self.name} has no checkpoint yet. Let it reach one.")
-            params = checkpoints.restore({"params": shapes})["params"]
+        with Checkpoints(checkpoint_location(self.folder.parent, settings)) as checkpoints:
+            params = checkpoints.restore({"params": shapes}, self.step)["params"]
         if not spec.lora_rank:
             return Policy(spec, params)
-        base = ModelSource.find(run["base"]).load(spec.mesh, "float32")
+        base = ModelSource.find(run["base"]).load(ModelPlan(model=run["base"], mesh=spec.mesh, dtype="float32"))
         if fingerprint(base) != run["checksums"]["model"]:
             raise UserError(f"The adapters in {self.name} are for {run['base']}, which has changed since. Put it back.")
         return merge_adapters(Policy(spec, base.params | params))
 
 
-def is_tiny(name: str | Path) -> bool:
-    """Whether a local model is a tiny policy, or comes from one."""
-    folder = Path(name).expanduser()
-    return name == "tiny" or any((place / hugging_face.TINY_MARKER).exists() for place in (folder, folder / "model"))
+@dataclasses.dataclass(frozen=True)
+class _Arguments(Checked):
+    dtype: Dtype
+    step: CheckpointStep | None
 
 
-def load_policy(name_or_folder: str | os.PathLike[str], dtype: str = "float32", *, mesh: str = "") -> Policy:
+def load_policy(
+    name_or_folder: Location, dtype: str = "float32", *, mesh: str = "", step: CheckpointStep | None = None
+) -> Policy:
     """Loads a Llama, Qwen2 or Qwen3 model straight into its shards.
 
     Args:
-      name_or_folder: a hub name, a folder of safetensors, or a run folder, whose last checkpoint is taken.
+      name_or_folder: a hub name, a folder of safetensors, or a run folder.
       dtype: "float32" or "bfloat16".
       mesh: such as "fsdp=2,tp=2". By default all devices lie along `fsdp`.
+      step: which of a run's checkpoints to take: a step's number, or "best". The default is the last.
     """
-    dtype = dtype if isinstance(dtype, str) else jax.numpy.dtype(dtype).name
-    check_choice("dtype", dtype, ("float32", "bfloat16"))
-    devices = make_mesh(mesh)
-    return ModelSource.find(os.fspath(name_or_folder)).load(devices, dtype)
+    dtype, devices = _dtype_name(dtype, step), make_mesh(mesh)
+    source = ModelSource.find(name_or_folder, step)
+    thinking = bool(source.run and source.run["config"]["thinking"])
+    return source.load(ModelPlan(model=source.name, mesh=devices, dtype=dtype, thinking=thinking))
 
 
-def export(run: str | os.PathLike[str], out: str | os.PathLike[str], *, dtype: str = "float32", mesh: str = "") -> None:
-    """Writes a run's last checkpoint as a Hugging Face folder, with any LoRA adapters merged."""
-    run, target = Path(run).expanduser(), Path(out).expanduser()
-    if run_folder.read_description(run) is None:
+def export(
+    run: Location | Policy, out: Location, *, dtype: str = "float32", mesh: str = "", step: CheckpointStep | None = None
+) -> None:
+    """Writes a policy as a Hugging Face folder, with any LoRA adapters merged.
+
+    Args:
+      run: a run folder, or a policy itself, such as a trainer's.
+      out: the new folder.
+      dtype: of the weights, "float32" or "bfloat16".
+      mesh: where a run's checkpoint is loaded, such as "fsdp=2,tp=2".
+      step: which of a run's checkpoints to take: a step's number, or "best". The default is the last.
+    """
+    target, dtype = Path(out).expanduser(), _dtype_name(dtype, step)
+    if isinstance(run, Policy) and (mesh or step):
+        raise UserError("mesh and step say how a run's checkpoint is loaded. Leave them out for a policy.")
+    if not isinstance(run, Policy) and read_description(Path(run).expanduser()) is None:
         raise UserError(f"{run} holds no run. Give --run the --out of a `vpo train`.")
     if hosts.on_first_host(lambda: target.is_file() or (target.exists() and any(target.iterdir()))):
         raise UserError(f"{target} exists and is not empty. Choose another --out, or remove it.")
-    policy = load_policy(run, dtype, mesh=mesh)
+    policy = run if isinstance(run, Policy) else load_policy(run, dtype, mesh=mesh, step=step)
+    source = policy.origin.require()
+    policy = jax.tree.map(lambda x: x.astype(dtype), merge_adapters(policy) if policy.spec.lora_rank else policy)
     if not hosts.is_first_host():
         return hugging_face.write_weights(policy, target)
     with hugging_face.new_folder(target) as folder:
-        hugging_face.copy_description(run / "model", folder)
+        hugging_face.copy_description(source, folder)
         hugging_face.write_weights(policy, folder)
     logging.getLogger(__name__).info("Wrote %s", target)
+
+
+def _dtype_name(dtype: Dtype | str, step: CheckpointStep | None) -> str:
+    return _Arguments(dtype if isinstance(dtype, str) else jnp.dtype(dtype).name, step).dtype  # type: ignore[arg-type]

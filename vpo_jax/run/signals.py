@@ -3,13 +3,15 @@
 import logging
 import signal
 import threading
-from typing import Any, Self
+from collections.abc import Callable
+from types import FrameType
+from typing import Self
 
 from vpo_jax.model import hosts
 
 
 class Stopped(KeyboardInterrupt):
-    """A signal stopped the run, after it had saved."""
+    """A signal stopped the run. Whatever was to be saved has been."""
 
     def __init__(self, message: str, number: int) -> None:
         super().__init__(message)
@@ -21,7 +23,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.number = 0
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -40,6 +42,6 @@ class StopRequest:
 
     def _note(self, number: int, _: object) -> None:
         if self.number and number == signal.SIGINT:
-            raise KeyboardInterrupt
+            raise Stopped("Stopped without saving.", number)
         self.number = number
         logging.getLogger(__name__).warning("Saving and stopping. Ctrl-C stops at once, without saving.")

@@ -5,7 +5,7 @@ import datetime
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import jinja2
 import numpy as np
@@ -13,6 +13,9 @@ import numpy as np
 from vpo_jax.errors import UserError
 from vpo_jax.files import read_json
 from vpo_jax.types import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 _PLACEHOLDER = "@reply@"
 _TODAY = datetime.date(2024, 7, 26)  # for templates that write the date: a prompt must not change overnight
@@ -22,7 +25,7 @@ _TODAY = datetime.date(2024, 7, 26)  # for templates that write the date: a prom
 class Chat:
     """A tokenizer, and the ids that end a reply."""
 
-    tokenizer: Any
+    tokenizer: "PreTrainedTokenizerFast"
     stop_ids: tuple[int, ...]
     thinking: bool = False
 
@@ -30,13 +33,13 @@ class Chat:
     def load(cls, folder: Path, *, thinking: bool = False) -> Self:
         from transformers import AutoTokenizer
 
-        mend = "Add the model's tokenizer files to it."
+        remedy = "Add the model's tokenizer files to it."
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise UserError(f"{folder} has no tokenizer. {mend}")
+            raise UserError(f"{folder} has no tokenizer. {remedy}")
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder)
         except Exception as error:
-            raise UserError(f"Cannot load the tokenizer in {folder} ({error}). {mend}") from error
+            raise UserError(f"Cannot load the tokenizer in {folder} ({error}). {remedy}") from error
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
         listed = [tokenizer.eos_token_id]
@@ -51,7 +54,7 @@ class Chat:
     @functools.cached_property
     def size(self) -> int:
         """One more than the largest id."""
-        return max(self.tokenizer.get_vocab().values()) + 1
+        return int(max(self.tokenizer.get_vocab().values())) + 1
 
     def prompt_ids(self, messages: Sequence[Message]) -> np.ndarray:
         """The conversation so far, ready for the policy's reply, with one BOS if the model wants one."""
@@ -73,7 +76,8 @@ class Chat:
     def reply_text(self, ids: np.ndarray) -> str:
         """What a verifier reads. The ids themselves are what is trained on."""
         ended = len(ids) and ids[-1] in self.stop_ids
-        return self.tokenizer.backend_tokenizer.decode((ids[:-1] if ended else ids).tolist(), skip_special_tokens=True)
+        written = (ids[:-1] if ended else ids).tolist()
+        return str(self.tokenizer.backend_tokenizer.decode(written, skip_special_tokens=True))
 
     @functools.cached_property
     def _bos(self) -> list[int]:
@@ -84,7 +88,7 @@ class Chat:
         if not self.tokenizer.chat_template:
             return "".join(f"{message['content']}\n\n" for message in messages)
         try:
-            return self.tokenizer.apply_chat_template(
+            text: str = self.tokenizer.apply_chat_template(
                 list(messages),
                 tokenize=False,
                 add_generation_prompt=True,
@@ -93,6 +97,7 @@ class Chat:
             )
         except jinja2.TemplateError as error:
             raise UserError(f"The model's chat template refuses this task's messages: {error}") from error
+        return text
 
     def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+        return list(self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)

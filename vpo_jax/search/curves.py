@@ -19,18 +19,18 @@ def budgets(budget: int) -> list[int]:
     return [*(1 << power for power in range((budget - 1).bit_length())), budget]
 
 
-def measure(quest: ProblemSearch, rule: Rule, budget: int, weights: tuple[float, ...]) -> dict[str, float]:
+def measure(search: ProblemSearch, rule: Rule, budget: int, weights: tuple[float, ...]) -> dict[str, float]:
     """One problem's metrics. `weights` are the deployment weights."""
-    floor = float(np.dot(weights, quest.problem.floors))
-    points = {k: _at(quest.tries[:k], rule, floor) for k in budgets(budget)}
+    floor = float(np.dot(weights, search.problem.floors))
+    points = {k: _at(search.tries[:k], rule, floor) for k in budgets(budget)}
     metrics = {f"{name}@{k}": point[name] for name in points[1] for k, point in points.items()}
-    return metrics | {"unparsed": statistics.fmean(x.seen.answer is None for x in quest.tries)}
+    return metrics | {"unparsed": statistics.fmean(x.seen.answer is None for x in search.tries)}
 
 
-def marked_rows(quest: ProblemSearch, rule: Rule) -> list[CandidateRow]:
+def marked_rows(search: ProblemSearch, rule: Rule) -> list[CandidateRow]:
     """The problem's part of the candidate table."""
-    rows = [x.row for x in quest.tries if x.row]
-    selected, parents = _chosen(quest.tries, rule).seen.step, {row.parent for row in rows}
+    rows = [x.row for x in search.tries if x.row]
+    selected, parents = _chosen(search.tries, rule).seen.step, {row.parent for row in rows}
     return [dataclasses.replace(row, selected=row.step == selected, revised=row.step in parents) for row in rows]
 
 

@@ -9,9 +9,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from vpo_jax.rollouts.revision import attempt_of
-from vpo_jax.tasks.revision import WRONG
-from vpo_jax.types import Candidate
+from vpo_jax.types import WRONG, Attempt, Candidate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +32,7 @@ def observe(
     review = candidate.review
     seen = Seen(step, candidate.text, candidate.answer, feedback=review.feedback if review else "")
     if stop == "oracle":
-        feedback = attempt_of(candidate).feedback
+        feedback = Attempt.reviewed(candidate.text, candidate.review).feedback
         return dataclasses.replace(seen, accepted=candidate.solved, score=gain, feedback=feedback)
     if stop == "public":
         return dataclasses.replace(seen, accepted=review.passed, score=review.score) if review else seen

@@ -1,27 +1,27 @@
 """`run_search`: checks everything, searches, and reports success against budget."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import by_prompt, read_candidates
 from vpo_jax.evaluation.metrics import average
-from vpo_jax.model import hosts
-from vpo_jax.rollouts.episodes import Problem
-from vpo_jax.run import run_folder
-from vpo_jax.run.evaluate import Evaluation, pose_tests, save_evaluation
+from vpo_jax.files import differences, read_json
+from vpo_jax.run.evaluate import Evaluation, save_evaluation
+from vpo_jax.run.plan import part
 from vpo_jax.run.progress import progress_bar
 from vpo_jax.run.testbed import Testbed
 from vpo_jax.search import curves, strategies
 from vpo_jax.search.config import SearchConfig
 from vpo_jax.search.evolve import check_evolution, evolutions
 from vpo_jax.search.rules import RULES
-from vpo_jax.search.searcher import ProblemSearch, Searcher
+from vpo_jax.search.searcher import ProblemSearch, Searcher, SearchPlan
+from vpo_jax.settings import Location
 from vpo_jax.tasks.base import SingleTurnTask, Task
-from vpo_jax.types import Prompting
+from vpo_jax.types import Problem
 
 _TOO_LONG = {
     "revision": "%d prompts for a revision did not fit the context, and a fresh answer was sampled for each.",
@@ -36,42 +36,46 @@ def run_search(config: SearchConfig) -> Evaluation:
     The metrics are `solved@k`, `score@k`, `reached@k`, `tokens@k` and `tries@k`, for k = 1, 2, 4, … and the budget.
     """
     testbed = Testbed.open(config, inside_run=f"search/{config.strategy}-{config.stop}")
-    among = _unsolved(config.unsolved_in, testbed) if config.unsolved_in else range(len(testbed.records))
+    among = _unsolved(config.unsolved_in, testbed) if config.unsolved_in else range(len(testbed.tests.records))
     _check(config, testbed, among)
     own = {name: getattr(config, name) for name in ("strategy", "stop", "width", "branching", "unsolved_in")}
-    label = testbed.label() | {"search": {name: value for name, value in own.items() if value is not None}}
-    testbed.claim_out(label)
+    label = testbed.label | {"search": {name: value for name, value in own.items() if value is not None}}
+    rule, task, independent = RULES[config.stop], testbed.task, config.strategy == "best_of_n"
+    sampling = dataclasses.replace(testbed.sampling, confidence=rule.needs_confidence)
+    testbed = dataclasses.replace(testbed, label=label, sampling=sampling)
+    width = (config.width or config.budget) if independent else 1
+    plan = part(SearchPlan, vars(config), width=width, candidates=testbed.tests.candidates)
 
-    subject = testbed.find_model()
-    filled, task, rule = subject.config, subject.task, RULES[config.stop]
-    prompting = Prompting(filled.candidates, review=config.stop == "public" or config.strategy != "best_of_n")
-    problems = pose_tests(filled, task, subject.chat, testbed.records, filled.prompts, prompting, filled.goal, among)
-    size = (config.evolutions or 8) if config.strategy == "evolve" else len(problems)
-    quests: list[ProblemSearch] = []
-    with subject.load() as loaded, progress_bar(config.strategy, len(problems) * config.budget, unit="try") as bar:
-        searcher = Searcher(filled, *loaded, bar.update)
+    searches: list[ProblemSearch] = []
+    with (
+        testbed.load(among, review=config.stop == "public" or not independent) as (collector, problems),
+        progress_bar(config.strategy, len(problems) * config.budget, unit="candidate") as advance,
+    ):
+        searcher = Searcher(plan, collector, advance)
+        size = (config.evolutions or 8) if config.strategy == "evolve" else len(problems)
         for start in range(0, len(problems), size):
-            with _strategies(filled, task) as begin:
-                quests += [ProblemSearch(problem, begin(problem)) for problem in problems[start : start + size]]
-                searcher.search(quests[start:])
+            with _strategies(config, collector.task, plan.candidates) as begin:
+                searches += [ProblemSearch(problem, begin(problem)) for problem in problems[start : start + size]]
+                searcher.search(searches[start:])
     _warn(searcher)
 
-    rows = [row for quest in quests for row in curves.marked_rows(quest, rule)]
-    measured = [curves.measure(quest, rule, config.budget, task.weights(quest.problem.record)) for quest in quests]
-    sizes = [len(quest.tries) for quest in quests]
-    result = Evaluation(*average(measured, config.seed), len(quests), (min(sizes), max(sizes)), rows)
-    if filled.out and hosts.is_first_host():
-        save_evaluation(Path(filled.out).expanduser(), rows, result, label | {"problems": [x.index for x in problems]})
+    rows = [row for search in searches for row in curves.marked_rows(search, rule)]
+    measured = [curves.measure(x, rule, config.budget, task.weights(x.problem.record)) for x in searches]
+    sizes = [len(search.tries) for search in searches]
+    result = Evaluation(*average(measured, config.seed), len(searches), (min(sizes), max(sizes)), rows)
+    save_evaluation(testbed.out, rows, result, label | {"problems": [problem.index for problem in problems]})
     return result
 
 
 @contextlib.contextmanager
-def _strategies(config: Any, task: Task) -> Iterator[Callable[[Problem], strategies.Strategy]]:
+def _strategies(
+    config: SearchConfig, task: Task, candidates: int
+) -> Iterator[Callable[[Problem], strategies.Strategy]]:
     if config.strategy == "evolve":
         with evolutions(config, task) as begin:
             yield begin
     elif config.strategy in ("mcts", "ab_mcts"):
-        algorithm = strategies.tree_algorithm(config.strategy, (config.branching or 2) * config.candidates)
+        algorithm = strategies.tree_algorithm(config.strategy, (config.branching or 2) * candidates)
         yield lambda problem: strategies.Tree(algorithm, (config.seed, problem.index))
     else:
         yield lambda _: strategies.Revise() if config.strategy == "revise" else strategies.Resample()
@@ -87,7 +91,7 @@ def _check(config: SearchConfig, testbed: Testbed, among: Sequence[int]) -> None
         strategies.tree_algorithm(config.strategy, 1)
     if config.stop != "public":
         return
-    unchecked = sum(task.public(testbed.records[index]) is None for index in among)
+    unchecked = sum(task.public(testbed.tests.records[index]) is None for index in among)
     if unchecked == len(among):
         raise UserError(
             f"These records of {task.name!r} have no public checks to stop on. Pass --stop=vote, --stop=confidence or "
@@ -99,20 +103,18 @@ def _check(config: SearchConfig, testbed: Testbed, among: Sequence[int]) -> None
         )
 
 
-def _unsolved(folder: str, testbed: Testbed) -> list[int]:
+def _unsolved(folder: Location, testbed: Testbed) -> list[int]:
     """The records that an evaluation sampled, and never solved."""
     results = Path(folder).expanduser() / "results.json"
     if not results.is_file():
         raise UserError(f"{folder} holds no evaluation. Give --unsolved_in the --out of a `vpo eval`, or RUN/eval.")
-    stored, label = {"task": None} | run_folder.read_json(results), testbed.label()
-    for name in ("task", "data", "task_options"):
-        if stored.get(name, label[name]) != label[name]:
-            raise UserError(
-                f"The evaluation in {folder} is of other problems: {name} is {stored[name]!r} there and "
-                f"{label[name]!r} here. Pass the same to both commands."
-            )
+    wanted = {name: testbed.label[name] for name in ("task", "data", "task_options")}
+    if changes := differences({"task": None} | read_json(results), wanted):
+        raise UserError(
+            f"The evaluation in {folder} is of other problems: {changes[0]}. Pass the same to both commands."
+        )
     pools = by_prompt(read_candidates(results.with_name("candidates.jsonl")))
-    if not all(name.isdecimal() and int(name) < len(testbed.records) for name in pools):
+    if not all(name.isdecimal() and int(name) < len(testbed.tests.records) for name in pools):
         raise UserError(f"The table in {folder} names problems that these records lack. Run `vpo eval` again.")
     unsolved = [int(name) for name, pool in pools.items() if not any(row.solved for row in pool)]
     if not unsolved:

@@ -2,17 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from vpo_jax.errors import UserError, import_extra
 from vpo_jax.model.sharding import make_mesh
-from vpo_jax.run import defaults
-from vpo_jax.run.loading import is_tiny
-from vpo_jax.run.testbed import find_source, inherit
+from vpo_jax.run import presets, tiny
+from vpo_jax.run.loading import ModelPlan
+from vpo_jax.run.plan import fill, part
+from vpo_jax.run.testbed import inherit
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.search.config import ServeConfig
+from vpo_jax.sampling.protocol import Sampling
+from vpo_jax.serving.config import ServeConfig
 from vpo_jax.tasks.base import SingleTurnTask, Task
-from vpo_jax.tasks.registry import make_task
+from vpo_jax.types import Record
 
 
 @contextlib.contextmanager
@@ -21,37 +22,33 @@ def serve(config: ServeConfig) -> Iterator[str]:
     for module in ("fastapi", "uvicorn"):
         import_extra(module, "serve")
     from vpo_jax.serving import endpoint
-    from vpo_jax.serving.engine import Engine
+    from vpo_jax.serving.backend import PolicyBackend, Serving
 
-    filled: Any = config if config.run is None else inherit(config)[0]
-    if filled.model is None:
-        raise UserError("No policy is given. Pass --run=RUN or --model.")
-    filled = defaults.fill(filled, candidates=1, dtype="float32", thinking=False)
-    task, mesh = _task(filled), make_mesh(filled.mesh)
-    with endpoint.listen(filled.host, filled.port) as listener:
-        source = find_source(filled.model, task, filled.seed)
-        filled = _fill_limits(filled, source.architecture.context)
-        chat = Chat.load(source.folder, thinking=filled.thinking)
-        engine = Engine(filled, source.load(mesh, filled.dtype), chat, task)
-        name, limit = filled.model, filled.max_request_bytes
-        with endpoint.serving(listener, engine, name=name, max_request_bytes=limit) as url, engine:
+    values, _ = inherit(vars(config))
+    task, model = _task(values), part(ModelPlan, values, mesh=make_mesh(config.mesh))
+    with endpoint.listen(config.host, config.port) as listener:
+        source = tiny.find_model(model, task, config.seed, step=config.step)
+        context, temperature = (
+            source.architecture.context,
+            presets.preset(presets.is_tiny(model.model))["eval_temperature"],
+        )
+        reply = 512 if values["candidates"] == 1 else 1024
+        values = fill(values, max_context_tokens=context, max_new_tokens=reply, temperature=temperature)
+        if values["max_context_tokens"] > context:
+            raise UserError(f"max_context_tokens is past the model's context. Make it at most {context}.")
+        chat = Chat.load(source.folder, thinking=model.thinking)
+        backend = PolicyBackend(part(Serving, values), part(Sampling, values), source.load(model), chat, task)
+        name, limit = values["model"], config.max_request_bytes
+        with endpoint.serving(listener, backend, name=name, max_request_bytes=limit) as url, backend:
             yield url
 
 
-def _task(config: Any) -> Task | None:
-    if config.candidates == 1 and config.model != "tiny":
+def _task(values: Record) -> Task | None:
+    if values["candidates"] == 1 and values["model"] != presets.TINY:
         return None
-    if config.task is None:
+    if values["task"] is None:
         raise UserError("The tiny policy, and a reply with several answers, depend on the task. Pass --task.")
-    task = make_task(config.task, config.task_options, small=is_tiny(config.model))
-    if config.candidates > 1 and not isinstance(task, SingleTurnTask):
+    task = presets.task_for(values["model"], values["task"], values["task_options"])
+    if values["candidates"] > 1 and not isinstance(task, SingleTurnTask):
         raise UserError(f"Task {task.name!r} takes one action a turn. Leave out --candidates.")
     return task
-
-
-def _fill_limits(config: Any, context: int) -> Any:
-    reply, temperature = 512 if config.candidates == 1 else 1024, 1.0 if is_tiny(config.model) else 0.7
-    config = defaults.fill(config, max_context_tokens=context, max_new_tokens=reply, temperature=temperature)
-    if config.max_context_tokens > context:
-        raise UserError(f"max_context_tokens is past the model's context. Make it at most {context}.")
-    return config

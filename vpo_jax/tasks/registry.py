@@ -6,16 +6,16 @@ import importlib
 import inspect
 import logging
 import os
-import sys
 import types
 import typing
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from vpo_jax.data.fields import convert
 from vpo_jax.errors import FieldError, UserError, check_choice
+from vpo_jax.settings import Options
 from vpo_jax.tasks.base import Task
-from vpo_jax.user_file import UserFile
+from vpo_jax.types import Json, Value
+from vpo_jax.user_file import LABEL, UserFile, name_of, split_reference
 
 # Imported on use, so that no task pays for another's dependencies.
 TASKS = {
@@ -36,7 +36,6 @@ TASKS = {
     "mini_sudoku": "vpo_jax.tasks.builtin.reves.mini_sudoku:MiniSudoku",
     "circle_packing": "vpo_jax.tasks.builtin.reves.circle_packing:CirclePacking",
 }
-_LABEL = "python:"
 
 
 class _Origin(NamedTuple):
@@ -44,14 +43,14 @@ class _Origin(NamedTuple):
 
     file: UserFile
     name: str
-    settings: dict[str, Any]
+    settings: Json
 
-    def __call__(self, protocol: int) -> tuple[Any, ...]:
+    def __call__(self, protocol: int) -> tuple[object, ...]:
         """Stands in for `__reduce_ex__`: workers run the file, so its locks, clients and models need not pickle."""
         return _from_file, tuple(self)
 
 
-def make_task(spec: Any, options: Mapping[str, Any] | None = None, *, small: bool = False) -> Task:
+def make_task(spec: object, options: Options | None = None, *, small: bool = False) -> Task:
     """Builds a task.
 
     Args:
@@ -65,25 +64,20 @@ def make_task(spec: Any, options: Mapping[str, Any] | None = None, *, small: boo
     if not isinstance(spec, str | os.PathLike):
         return _build(spec, settings)
     spec = os.fspath(spec)
-    if in_file := _split_file_spec(spec):
+    if in_file := split_reference(spec, "task"):
         return _from_file(UserFile.read(in_file[0]), in_file[1], settings)
-    if spec.startswith(_LABEL):
-        raise UserError(
-            f"The task {spec!r} was a Python object, which cannot be loaded by name. "
-            "Pass the task again: the object from Python, or --task=path/to/file.py:name."
-        )
     check_choice("task", spec, [*TASKS, "path/to/file.py:name"])
     return _build(task_class(spec), settings)
 
 
-def task_class(name: str) -> Any:
+def task_class(name: str) -> Value:
     """The class of a built-in task, to subclass or to call with its settings."""
     check_choice("task", name, TASKS)
     module, _, kind = TASKS[name].partition(":")
     return getattr(importlib.import_module(module), kind)
 
 
-def open_task(spec: Any, options: Mapping[str, Any] | None = None, *, small: bool = False) -> Task:
+def open_task(spec: object, options: Options | None = None, *, small: bool = False) -> Task:
     """`make_task` at the start of a command, which also gives the task's warnings."""
     if spec is None:
         raise UserError(f"No task is given. Pass --task with one of {', '.join(TASKS)}, or path/to/file.py:name.")
@@ -93,57 +87,42 @@ def open_task(spec: Any, options: Mapping[str, Any] | None = None, *, small: boo
     return task
 
 
-def task_spec(spec: Any) -> str:
+def task_spec(spec: object) -> str:
     """A stable name for config.json. `make_task` takes it back, unless it is a label that starts with "python:"."""
     if isinstance(spec, str | os.PathLike):
-        in_file = _split_file_spec(os.fspath(spec))
-        return f"{os.path.realpath(os.path.expanduser(in_file[0]))}:{in_file[1]}" if in_file else os.fspath(spec)
+        return name_of(os.fspath(spec))
     if isinstance(spec, list | tuple):
-        return _LABEL + "+".join(map(_label, spec))
+        return LABEL + "+".join(map(_label, spec))
     origin = _origin(spec)
     if origin and origin.settings.keys() <= {"small"}:
         return f"{origin.file.path}:{origin.name}"
-    kind: Any = spec if inspect.isclass(spec) else type(spec)
+    kind: Value = spec if inspect.isclass(spec) else type(spec)
     if TASKS.get(getattr(kind, "name", "")) == f"{kind.__module__}:{kind.__name__}" and not _changed_settings(spec):
-        return kind.name
-    # A script would start its run again if it were loaded, and a package's module may import its neighbours.
-    module = sys.modules.get(getattr(spec, "__module__", ""))
-    path = getattr(module, "__file__", None) or ""
-    if module and path.endswith(".py") and module.__name__ != "__main__" and not module.__package__:
-        for name, value in vars(module).items():
-            if value is spec:
-                return f"{os.path.realpath(path)}:{name}"
-    return _LABEL + _label(spec)
+        return str(kind.name)
+    return name_of(spec, _label(spec))
 
 
-def _split_file_spec(spec: str) -> tuple[str, str] | None:
-    if spec.lower().endswith(".py"):
-        return spec, ""
-    path, _, name = spec.rpartition(":")
-    return (path, name) if path.lower().endswith(".py") else None
-
-
-def _origin(spec: Any) -> _Origin | None:
+def _origin(spec: object) -> _Origin | None:
     origin = vars(spec).get("__reduce_ex__") if isinstance(spec, Task) else None
     return origin if isinstance(origin, _Origin) else None
 
 
-def _from_file(file: UserFile, name: str, settings: dict[str, Any]) -> Task:
+def _from_file(file: UserFile, name: str, settings: Json) -> Task:
     task = copy.copy(_build(file.get(name), settings))  # The file's own object stays as it is.
     object.__setattr__(task, "__reduce_ex__", _Origin(file, name, settings))
     return task
 
 
-def _build(source: Any, settings: Mapping[str, Any]) -> Task:
+def _build(source: Value, settings: Options) -> Task:
     if not isinstance(source, Task) and not (inspect.isclass(source) and issubclass(source, Task)):
         from vpo_jax.tasks.adapters.custom import as_task
 
         source = as_task(source)
-    kind: Any = source if inspect.isclass(source) else type(source)
+    kind: Value = source if inspect.isclass(source) else type(source)
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init and field.name[0] != "_"}
     if not hasattr(source, "name"):
         raise UserError(f'The task class {kind.__name__} has no name. Add a line such as `name = "my_task"` to it.')
-    values = {}
+    values: Json = {}
     for name, value in settings.items():
         check_choice(f"option of task {source.name!r}:", name, fields)
         try:
@@ -157,10 +136,11 @@ def _build(source: Any, settings: Mapping[str, Any]) -> Task:
     for name, field in fields.items():
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise UserError(f"The task {kind.__name__} needs the option {name!r}. Pass --task_options={name}=VALUE.")
-    return kind(**values)
+    task: Task = kind(**values)
+    return task
 
 
-def _convert_option(name: str, value: Any, hint: Any) -> Any:
+def _convert_option(name: str, value: object, hint: object) -> object:
     generic, arguments = typing.get_origin(hint), typing.get_args(hint)
     if generic in (types.UnionType, typing.Union):
         if types.NoneType in arguments and str(value).lower() == "none":
@@ -179,7 +159,7 @@ def _convert_option(name: str, value: Any, hint: Any) -> Any:
     return value
 
 
-def _changed_settings(spec: Any) -> dict[str, Any]:
+def _changed_settings(spec: object) -> Json:
     if not isinstance(spec, Task):
         return {}
     fields = [field for field in dataclasses.fields(spec) if field.init and field.name[0] != "_"]
@@ -187,7 +167,7 @@ def _changed_settings(spec: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if isinstance(value, str | int | float | tuple | None)}
 
 
-def _label(spec: Any) -> str:
+def _label(spec: object) -> str:
     """Holds no memory address, so that the same script resumes its own run."""
     settings = ", ".join(f"{name}={value!r}" for name, value in _changed_settings(spec).items())
     name = getattr(spec, "__qualname__", type(spec).__qualname__)

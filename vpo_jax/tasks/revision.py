@@ -2,7 +2,6 @@
 
 import re
 
-WRONG = "That answer is wrong."  # all the feedback there is where a record has no public checks
 SMALL_VERDICT_TOKENS = 5  # the tiny policy writes "\ boxed { True }"
 
 _VERDICT = re.compile(r"\\\s?boxed\s?\{\s{0,3}(?:\\[a-z]{1,8}\{)?(true|false)\.?\s{0,3}\}", re.IGNORECASE)

@@ -1,1 +1,1 @@
-"""The one trainer: config, methods, batching, update, loop and checkpoints."""
+"""One training step: from episodes to advantages, batches and the update."""

@@ -1,88 +1,94 @@
-"""From a step's episodes to the estimator's arrays, and through it to each turn's advantage."""
+"""From a step's episodes to the `Rewards` that an estimator reads, and through it to advantages."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
-from vpo_jax.rollouts.episodes import Group
-from vpo_jax.tasks.environment import DIMENSIONS
-from vpo_jax.training.estimators import EstimatorOptions, Scores
-from vpo_jax.training.methods import Method
-from vpo_jax.training.turn_estimators import TurnOptions, TurnScores
+from vpo_jax.errors import UserError
+from vpo_jax.methods.base import Method
+from vpo_jax.methods.step import Setup
+from vpo_jax.rollouts.problems import objectives_of
+from vpo_jax.types import Episode, Feedback, Group, Problem, Prompting, Reply, Rewards, Tree, Turn
+from vpo_jax.user_file import explained
 
 
-def estimate(method: Method, groups: Sequence[Group], config: Any, step: int, max_turns: int) -> np.ndarray:
-    """Advantages `[B, G, T]` for turn t of episode g of group b."""
-    scores: Any
-    if method.by_turn:
-        kind: Any = TurnOptions
-        scores = gather_turn_scores(groups, max_turns, config, step)
-    else:
-        kind = EstimatorOptions
-        scores = gather_scores(groups, config.prompts_per_step, alpha_at(config, step))
-    options = kind(**{name: getattr(config, name) for name in kind.__annotations__})
-    advantages = np.asarray(_run(np.uint32(config.seed), np.uint32(step), scores, method.estimator, options))
-    return np.broadcast_to(np.atleast_3d(advantages), (*scores.mask.shape, max_turns))[: len(groups)]
-
-
-def alpha_at(config: Any, step: int) -> np.ndarray:
-    """α moves geometrically from `alpha` at step 1 to `final_alpha`, `alpha_steps` later."""
-    if not config.alpha_steps:
-        return np.asarray(config.alpha)
-    progress = min((step - 1) / config.alpha_steps, 1)
-    return np.asarray(config.alpha) ** (1 - progress) * np.asarray(config.final_alpha) ** progress
-
-
-def gather_scores(groups: Sequence[Group], count: int, alpha: np.ndarray) -> Scores:
-    """Host arrays for `count` groups; those beyond the given ones are masked."""
-    rollouts = count, len(groups[0].episodes)
+def gather_rewards(groups: Sequence[Group], setup: Setup, step: int) -> Rewards:
+    """Host arrays, padded to the shapes of a full step, so that the estimator is compiled once."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    turns = [turn for episode in episodes for turn in episode.turns]
+    size = max(len(groups), setup.prompts_per_step), max(len(group.episodes) for group in groups)
+    longest = max(setup.task.max_turns + setup.revisions, *(len(episode.turns) for episode in episodes))
     candidates = max(group.problem.prompting.candidates for group in groups)
-    dims = max(len(group.problem.dimensions) for group in groups)
-    arrays: dict[str, Any] = {
-        "rewards": np.zeros((*rollouts, candidates, dims), np.float32),
-        "mask": np.zeros(rollouts, bool),
-        "dim_mask": np.ones((count, dims), bool),
-        "weights": np.zeros((count, dims), np.float32),
-        "distinct": np.zeros((*rollouts, candidates), bool),
-        "lengths": np.zeros(rollouts, np.int32),
-        "alpha": np.broadcast_to(alpha, dims).astype(np.float32),
-        "floors": np.zeros((count, dims), np.float32),
-    }
+    dims = max(len(group.problem.objectives) for group in groups)
+    zeros: Callable[..., Tree] = functools.partial(np.zeros, dtype=np.float32)
+    rewards = Rewards(
+        values=zeros((*size, candidates, dims)),
+        mask=zeros(size, dtype=bool),
+        dim_mask=zeros((size[0], dims)) == 0,
+        weights=zeros((size[0], dims)),
+        floors=zeros((size[0], dims)),
+        lengths=zeros(size, dtype=np.int32),
+        distinct=zeros((*size, candidates), dtype=bool),
+        scripted=zeros(size, dtype=bool),
+        turn_values=zeros((*size, longest, dims)),
+        turn_lengths=zeros((*size, longest), dtype=np.int32),
+        signals={name: zeros((*size, longest)) for name in {name for turn in turns for name in turn.signals}},
+        step=zeros((), dtype=np.int32) + step,
+        max_new_tokens=zeros((), dtype=np.int32) + setup.max_new_tokens,
+    )
+    into: Tree = rewards
     for b, group in enumerate(groups):
-        own = len(group.problem.dimensions)
-        arrays["dim_mask"][b, own:] = False
-        arrays["weights"][b, :own], arrays["floors"][b, :own] = group.problem.weights, group.problem.floors
+        own = len(group.problem.objectives)
+        into.dim_mask[b, own:], into.weights[b, :own], into.floors[b, :own] = (
+            0,
+            group.problem.weights,
+            group.problem.floors,
+        )
         for g, episode in enumerate(group.episodes):
-            arrays["rewards"][b, g, : len(episode.rewards), :own] = episode.rewards
-            arrays["mask"][b, g], arrays["lengths"][b, g] = episode.judged, episode.length
-            answers = [candidate.answer for candidate in episode.turns[-1].feedback.candidates]
-            for m, answer in enumerate(answers):
-                arrays["distinct"][b, g, m] = answer is not None and answer not in answers[:m]
-    return Scores(**arrays)
+            into.values[b, g, : len(episode.rewards), :own] = episode.rewards
+            into.mask[b, g], into.lengths[b, g], into.scripted[b, g] = (
+                not episode.failed,
+                episode.length,
+                episode.scripted,
+            )
+            answers = [candidate.answer for candidate in episode.candidates]
+            into.distinct[b, g, : len(answers)] = [
+                x is not None and x not in answers[:m] for m, x in enumerate(answers)
+            ]
+            for t, turn in enumerate(episode.turns):
+                into.turn_values[b, g, t, :own], into.turn_lengths[b, g, t] = turn.rewards[0], len(turn.reply.token_ids)
+                for name, value in turn.signals.items():
+                    into.signals[name][b, g, t] = value
+    return rewards
 
 
-def gather_turn_scores(groups: Sequence[Group], max_turns: int, config: Any, step: int) -> TurnScores:
-    """Host arrays. Penalty and bonus drop to 0 after `shaping_steps`."""
-    shape = len(groups), len(groups[0].episodes), max_turns
-    shaped = not config.shaping_steps or step <= config.shaping_steps
-    arrays: dict[str, Any] = {
-        "rewards": np.zeros((*shape, len(DIMENSIONS)), np.float32),
-        "lengths": np.zeros(shape, np.int32),
-        "values": np.zeros(shape, np.float32),
-        "mask": np.array([[episode.judged for episode in group.episodes] for group in groups]),
-        "scripted": np.array([[episode.scripted for episode in group.episodes] for group in groups]),
-        "penalty": np.float32(config.penalty * shaped),
-        "bonus": np.float32(config.bonus * shaped),
-    }
-    for b, g in np.ndindex(shape[:2]):
-        for t, turn in enumerate(groups[b].episodes[g].turns):
-            arrays["rewards"][b, g, t], arrays["values"][b, g, t] = turn.rewards[0], turn.value
-            arrays["lengths"][b, g, t] = len(turn.reply.tokens)
-    return TurnScores(**arrays)
+def compile_estimator(estimator: Callable[..., jax.Array], setup: Setup) -> Callable[[Rewards], jax.Array]:
+    """The estimator as a function of the rewards alone. Its key derives from the seed and the step."""
+
+    @jax.jit
+    def estimate(rewards: Rewards) -> jax.Array:
+        with explained(f"The estimator of {setup.method}"):
+            advantages = estimator(jax.random.fold_in(jax.random.key(setup.seed), rewards.step), rewards)
+        if (shape := getattr(advantages, "shape", advantages)) not in (rewards.mask.shape, rewards.turn_lengths.shape):
+            raise UserError(
+                f"The estimator of {setup.method} must return an array of shape [B, G] = {rewards.mask.shape}, "
+                f"or [B, G, T] = {rewards.turn_lengths.shape} for turns, not {shape}."
+            )
+        return advantages
+
+    return estimate
 
 
-@jax.jit(static_argnames=("estimator", "options"))
-def _run(seed: jax.Array, step: jax.Array, scores: Any, estimator: Any, options: Any) -> jax.Array:
-    return estimator(jax.random.fold_in(jax.random.key(seed), step), scores, options)
+def check_estimator(method: Method, setup: Setup) -> None:
+    """Traces the estimator on made-up episodes, unless the method collects its own, whose form is not known yet."""
+    if method.collect is not Method.collect:
+        return
+    task, ids, prompting = setup.task, np.zeros(1, np.int32), Prompting(setup.candidates)
+    names, weights, floors = objectives_of(task, record := setup.records[0])
+    problem = Problem(0, record, prompting, [], ids, None, names, weights, floors)
+    rewards, signals = np.zeros((setup.candidates, len(names))), dict.fromkeys(task.signals, 0.0)
+    episode = Episode((Turn(ids, Reply("", ids, ids, "stop"), rewards, Feedback(()), signals),), "done")
+    groups = [Group(problem, (episode,) * setup.group_size)]
+    jax.eval_shape(compile_estimator(method.estimator, setup), gather_rewards(groups, setup, 1))

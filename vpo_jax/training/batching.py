@@ -1,15 +1,32 @@
 """From episodes and advantages to the arrays that the update sums over."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from vpo_jax import kernels
 from vpo_jax.model.logprobs import Prompts
-from vpo_jax.rollouts.episodes import Episode, Group
 from vpo_jax.sampling.padding import bucket, pad_prompts, power_of_two, prompt_bucket
+from vpo_jax.types import Episode, Group, Tree
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Batching:
+    """How a step's episodes are weighted and cut up."""
+
+    prompts_per_step: int
+    group_size: int
+    max_new_tokens: int
+    minibatch_prompts: int
+    passes: int
+    average: str
+    mask_truncated: bool
+    micro_batch_tokens: int  # on an `fsdp` shard
+    few_shapes: bool  # pad chats coarsely, where that costs less than compiling
 
 
 class Batch(NamedTuple):
@@ -33,104 +50,93 @@ class Row:
     tokens: np.ndarray
     old_logprobs: np.ndarray
     advantages: np.ndarray
-    written: np.ndarray  # true on the policy's tokens
-    weight: float = 0.0  # of each of those in the loss
+    weights: np.ndarray  # of each token in the loss; 0 on observations
 
 
-def episode_rows(episode: Episode, advantages: Sequence[float]) -> list[Row]:
+def minibatches(groups: Sequence[Group], advantages: np.ndarray, batching: Batching) -> list[list[Row]]:
+    """The rows of each of a step's updates, from advantages `[B, G]` or `[B, G, T]`."""
+    parts = [
+        slice(start, start + batching.minibatch_prompts) for start in range(0, len(groups), batching.minibatch_prompts)
+    ]
+    return [_weighted_rows(groups[part], advantages[part], batching) for part in parts] * batching.passes
+
+
+def _weighted_rows(groups: Sequence[Group], advantages: np.ndarray, batching: Batching) -> list[Row]:
+    episodes = [(x, advantages[b, g]) for b, group in enumerate(groups) for g, x in enumerate(group.episodes)]
+    lengths = np.array([0 if x.failed or (batching.mask_truncated and x.truncated) else x.length for x, _ in episodes])
+    written = np.arange(power_of_two(max(int(lengths.max()), batching.max_new_tokens))) < lengths[:, None]
+    weights = np.asarray(kernels.loss_weights(written, average=batching.average, max_length=batching.max_new_tokens))
+    return [
+        row
+        for (episode, own), weight in zip(episodes, weights[:, 0], strict=True)
+        for row in (episode_rows(episode, own, weight) if weight else ())
+    ]
+
+
+def episode_rows(episode: Episode, advantages: np.ndarray, weight: float) -> list[Row]:
     """Turns merge into one row while each context extends the last. A turn's advantage lands on its own tokens."""
     rows: list[Row] = []
     so_far = np.zeros(0, np.int32)
-    for turn, advantage in zip(episode.turns, advantages, strict=False):
-        tokens, count = turn.reply.tokens, len(turn.reply.tokens)
-        logprobs = np.zeros(count, np.float32) if turn.reply.logprobs is None else turn.reply.logprobs
-        new = Row(turn.context, episode.scripted, tokens, logprobs, np.full(count, advantage), np.ones(count, bool))
+    for t, turn in enumerate(episode.turns):
+        tokens, ones = turn.reply.token_ids, np.ones(len(turn.reply.token_ids), np.float32)
+        own = ones * (advantages[t] if advantages.ndim else advantages)
+        new = Row(turn.context, episode.scripted, tokens, turn.reply.logprobs, own, ones * weight)
         if rows and np.array_equal(turn.context[: len(so_far)], so_far):
-            row, heard = rows[-1], turn.context[len(so_far) :]
-            row.tokens = np.concatenate([row.tokens, heard, tokens])
-            for name in ("old_logprobs", "advantages", "written"):
-                setattr(row, name, np.concatenate([getattr(row, name), np.zeros(len(heard), bool), getattr(new, name)]))
+            row, observed = rows[-1], turn.context[len(so_far) :]
+            row.tokens = np.concatenate([row.tokens, observed, tokens])
+            for name in ("old_logprobs", "advantages", "weights"):
+                setattr(row, name, np.concatenate([getattr(row, name), np.zeros(len(observed)), getattr(new, name)]))
         else:
             rows.append(new)
         so_far = np.concatenate([turn.context, tokens])
     return rows
 
 
-def weighted_rows(
-    groups: Sequence[Group], advantages: np.ndarray, trained: np.ndarray, average: str, constant: int
-) -> list[Row]:
-    """The rows of the `trained` `[B, G]` episodes, with `advantages` `[B, G, T]`, weighted to give the `average`."""
-    episodes = [(groups[b].episodes[g], advantages[b, g]) for b, g in np.argwhere(trained)]
-    tokens = sum(episode.length for episode, _ in episodes)
-    rows = []
-    for episode, by_turn in episodes:
-        count = {"token": tokens, "sequence": len(episodes) * episode.length, "constant": len(episodes) * constant}
-        for row in episode_rows(episode, by_turn):
-            row.weight = 1 / count[average]
-            rows.append(row)
-    return rows
+def pack(rows: Sequence[Row], batching: Batching, shards: int) -> Iterator[tuple[Batch, int]]:
+    """Micro-batches of a few shapes, on the host, each with the places that its continuations need end to end."""
+    sizes = functools.partial(_sizes, few_shapes=batching.few_shapes)
+    pieces = sorted(_pieces(rows, batching), key=lambda piece: sizes([piece]), reverse=True)
+    prompts = min(batching.prompts_per_step, batching.minibatch_prompts)
+    # There are more pieces than prompts when each turn has a prompt of its own.
+    maximum = power_of_two(-(-len(pieces) // shards)) if len(pieces) > prompts else -(-prompts // shards)
+    while pieces:
+        count = maximum
+        while count > 1 and count * sum(sizes(pieces[: count * shards])) > batching.micro_batch_tokens:
+            count = -(-count // 2)
+        size = count * shards
+        yield _batch(pieces[:size], size, batching), sizes(pieces[:size])[1]
+        pieces = pieces[size:]
 
 
-@dataclasses.dataclass(frozen=True)
-class Packer:
-    """Cuts rows into micro-batches of a few shapes."""
-
-    budget: int  # tokens on an `fsdp` shard
-    shards: int
-    prompts: int  # in a full mini-batch
-    group: int  # the most rows on one prompt
-    length: int  # of a reply
-    few_shapes: bool = False  # pad chats coarsely, where that costs less than compiling
-
-    def __call__(self, rows: Sequence[Row]) -> Iterator[tuple[Batch, int]]:
-        """Host batches, each with the number of places that its continuations need when laid end to end."""
-        pieces = sorted(self._pieces(rows), key=self._sizes, reverse=True)
-        most = -(-self.prompts // self.shards)
-        if len(pieces) > self.prompts:  # as when each turn has a prompt of its own
-            most = power_of_two(-(-len(pieces) // self.shards))
-        while pieces:
-            count = most
-            while count > 1 and count * sum(self._largest(pieces[: count * self.shards])) > self.budget:
-                count = -(-count // 2)
-            size = count * self.shards
-            yield self._batch(pieces[:size], size), self._largest(pieces[:size])[1]
-            pieces = pieces[size:]
-
-    def _pieces(self, rows: Sequence[Row]) -> list[list[Row]]:
-        """Rows by prompt. A prompt is repeated only if its rows are over the budget, and outweigh it."""
-        by_prompt: dict[bytes, list[list[Row]]] = {}
-        for row in rows:
-            pieces = by_prompt.setdefault(row.prompt.tobytes(), [[]])
-            room = max(self.budget - len(row.prompt), len(row.prompt)) - sum(len(r.tokens) for r in pieces[-1])
-            if pieces[-1] and (len(row.tokens) > room or len(pieces[-1]) == self.group):
-                pieces.append([])
-            pieces[-1].append(row)
-        return [piece for pieces in by_prompt.values() for piece in pieces]
-
-    def _batch(self, pieces: list[list[Row]], size: int) -> Batch:
-        longest = max(len(row.tokens) for piece in pieces for row in piece)
-        chat = power_of_two(max(longest, 64)) if self.few_shapes else bucket(longest)
-        shape = size, self.group, self.length if longest <= self.length else chat
-        batch: Any = Batch(
-            pad_prompts([piece[0].prompt for piece in pieces], size),
-            *_zeros((shape, np.int32), (shape[:2], np.int32), *[(shape, np.float32)] * 3, (shape[:2], bool)),
-        )
-        for b, piece in enumerate(pieces):
-            for g, row in enumerate(piece):
-                real = b, g, slice(len(row.tokens))
-                batch.tokens[real], batch.old_logprobs[real] = row.tokens, row.old_logprobs
-                batch.advantages[real], batch.weights[real] = row.advantages, row.weight * row.written
-                batch.lengths[b, g], batch.scripted[b, g] = len(row.tokens), row.scripted
-        return batch
-
-    def _sizes(self, piece: list[Row]) -> tuple[int, int]:
-        places = bucket(sum(len(row.tokens) for row in piece))
-        return prompt_bucket(piece[0].prompt), power_of_two(places) if self.few_shapes else places
-
-    def _largest(self, pieces: list[list[Row]]) -> tuple[int, int]:
-        prompts, continuations = zip(*map(self._sizes, pieces), strict=True)
-        return max(prompts), max(continuations)
+def _pieces(rows: Sequence[Row], batching: Batching) -> list[list[Row]]:
+    """Rows by prompt. A prompt is repeated only if its rows are over the budget, and outweigh it."""
+    by_prompt: dict[bytes, list[list[Row]]] = {}
+    for row in rows:
+        pieces = by_prompt.setdefault(row.prompt.tobytes(), [[]])
+        room = max(batching.micro_batch_tokens - len(row.prompt), len(row.prompt))
+        used = sum(len(other.tokens) for other in pieces[-1])
+        if pieces[-1] and (used + len(row.tokens) > room or len(pieces[-1]) == batching.group_size):
+            pieces.append([])
+        pieces[-1].append(row)
+    return [piece for pieces in by_prompt.values() for piece in pieces]
 
 
-def _zeros(*layouts: Any) -> list[Any]:
-    return [np.zeros(shape, dtype) for shape, dtype in layouts]
+def _sizes(pieces: Sequence[list[Row]], few_shapes: bool) -> tuple[int, int]:
+    """The places that these pieces need for a prompt, and for its continuations."""
+    places = bucket(max(sum(len(row.tokens) for row in piece) for piece in pieces))
+    return max(prompt_bucket(piece[0].prompt) for piece in pieces), power_of_two(places) if few_shapes else places
+
+
+def _batch(pieces: Sequence[list[Row]], size: int, batching: Batching) -> Batch:
+    longest = max(len(row.tokens) for piece in pieces for row in piece)
+    chat = power_of_two(max(longest, 64)) if batching.few_shapes else bucket(longest)
+    shape = size, batching.group_size, batching.max_new_tokens if longest <= batching.max_new_tokens else chat
+    floats = [np.zeros(shape, np.float32) for _ in range(3)]
+    arrays: Tree = [np.zeros(shape, np.int32), np.zeros(shape[:2], np.int32), *floats, np.zeros(shape[:2], bool)]
+    tokens, lengths, old_logprobs, advantages, weights, scripted = arrays
+    for b, piece in enumerate(pieces):
+        for g, row in enumerate(piece):
+            real = b, g, slice(len(row.tokens))
+            tokens[real], lengths[b, g], scripted[b, g] = row.tokens, len(row.tokens), row.scripted
+            old_logprobs[real], advantages[real], weights[real] = row.old_logprobs, row.advantages, row.weights
+    return Batch(pad_prompts([piece[0].prompt for piece in pieces], size), *arrays)

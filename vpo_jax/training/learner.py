@@ -1,100 +1,87 @@
-"""The weights that are trained, and how a step's rows change them."""
+"""The weights that are trained, and how a mini-batch of rows changes them."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vpo_jax.model.decoder import used_as
+from vpo_jax.model.decoder import Params, used_as
 from vpo_jax.model.logprobs import Softmax
-from vpo_jax.model.policy import Policy, add_adapters, without_adapters
+from vpo_jax.model.policy import Policy, without_adapters
 from vpo_jax.model.sharding import on, place
 from vpo_jax.training import update
-from vpo_jax.training.batching import Packer, Row
-
-_log = logging.getLogger(__name__)
-
-
-def make_loss(config: Any, softmax: Softmax) -> update.Loss:
-    names = ("clip_low", "clip_high", "ratio", "kl_coef", "entropy_coef")
-    return update.Loss(softmax=softmax, dual_clip=config.dual_clip or None, **{n: getattr(config, n) for n in names})
-
-
-def make_optimizer(config: Any) -> update.Optimizer:
-    return update.Optimizer(
-        betas=tuple(config.betas), weight_decay=config.weight_decay, max_grad_norm=config.max_grad_norm
-    )
-
-
-def make_packer(config: Any, shards: int, few_shapes: bool = False) -> Packer:
-    prompts = min(config.prompts_per_step, config.minibatch_prompts)
-    return Packer(config.micro_batch_tokens, shards, prompts, config.group_size, config.max_new_tokens, few_shapes)
-
-
-def learning_rate(config: Any, step: int) -> float:
-    """A linear warm-up times a cosine decay. Steps count from 1."""
-    warmup = min(step / config.warmup_steps, 1) if config.warmup_steps else 1
-    decay = (1 + math.cos(math.pi * (step - 1) / config.decay_steps)) / 2 if config.decay_steps else 1
-    return config.learning_rate * warmup * decay
-
-
-def _frozen_copy(policy: Policy) -> Policy:
-    spec = policy.spec
-    return Policy(spec, {name: jnp.array(x, used_as(name, spec), copy=True) for name, x in policy.params.items()})
+from vpo_jax.training.batching import Batching, Row, pack
+from vpo_jax.training.losses import Loss
+from vpo_jax.training.optimizer import Optimizer
+from vpo_jax.types import Tree
 
 
 class Learner:
-    """Owns the policy, whose buffers each update reuses, with its optimizer state and KL reference."""
+    """Owns the policy, whose buffers each update reuses, with its optimizer state and the KL reference."""
 
-    def __init__(self, config: Any, policy: Policy, softmax: Softmax, few_shapes: bool = False) -> None:
-        self.reference: Policy | None = None
-        if config.lora_rank:
-            policy = add_adapters(policy, config.lora_rank, config.lora_alpha, config.seed)
-        if config.kl_coef:
-            self.reference = without_adapters(policy) if config.lora_rank else _frozen_copy(policy)
-        self.policy = policy
-        self._loss, self._optimizer = make_loss(config, softmax), make_optimizer(config)
-        self._pack = make_packer(config, policy.spec.mesh.shape["fsdp"], few_shapes)
-        self._moments = self._optimizer.init(update.trainable(policy))
+    def __init__(self, policy: Policy, softmax: Softmax, loss: Loss, optimizer: Optimizer, batching: Batching) -> None:
+        self.policy, self.reference = policy, _starting_policy(policy) if loss.reads_reference else None
+        self._softmax, self._loss, self._optimizer, self._batching = softmax, loss, optimizer, batching
+        self._optimizer_state = optimizer.init(update.trainable(policy))
+        # The compiler may lay a result out otherwise, and a resumed run would then compute in another order.
+        self._layout = jax.tree.map(lambda x: x.sharding, self.state)
 
     @property
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, Tree]:
         """What a checkpoint holds."""
-        return {"params": update.trainable(self.policy), "optimizer": self._moments}
+        return {"params": update.trainable(self.policy), "optimizer": self._optimizer_state}
 
     @state.setter
-    def state(self, state: dict[str, Any]) -> None:
-        self.policy = Policy(self.policy.spec, self.policy.params | state["params"])
-        self._moments = state["optimizer"]
+    def state(self, state: dict[str, Tree]) -> None:
+        self.policy = dataclasses.replace(self.policy, params=self.policy.params | state["params"])
+        self._optimizer_state = state["optimizer"]
 
-    def gradient(self, rows: Sequence[Row]) -> tuple[Any, dict[str, jax.Array]] | None:
-        """The gradient over all rows and its statistics, or None if no row has any."""
-        if not (self._loss.kl_coef or self._loss.entropy_coef):
+    def update(self, rows: Sequence[Row], rate: float | None) -> dict[str, float]:
+        """One update of the optimizer. Returns its metrics; none if there was nothing to train on."""
+        if (result := self.gradient(rows)) is None:
+            return {}
+        grads, sums = result
+        metrics = {name: float(x) for name, x in (sums | {"grad_norm": update.gradient_norm(grads)}).items()}
+        if not math.isfinite(metrics["grad_norm"]):
+            logging.getLogger(__name__).warning(
+                "The gradient is not finite, so this update is skipped. Try a lower learning rate, or look for a NaN "
+                "in your own estimator or loss."
+            )
+            return {"skipped_updates": 1}
+        if self._loss.given and not metrics["grad_norm"]:
+            return {}
+        params, state = update.apply(
+            update.trainable(self.policy),
+            self._optimizer_state,
+            grads,
+            np.float32(1 if rate is None else -rate),
+            optimizer=self._optimizer.transformation,
+        )
+        self.state = jax.block_until_ready(jax.device_put({"params": params, "optimizer": state}, self._layout))
+        return metrics
+
+    def gradient(self, rows: Sequence[Row]) -> tuple[Params, dict[str, jax.Array]] | None:
+        """The gradient over all rows and its metrics, or None if no row has any."""
+        if self._loss.needs_advantages:
             rows = [row for row in rows if row.advantages.any()]
-        total = None
-        for batch, packed in self._pack(rows):
-            placed = place(batch, on(self.policy.spec.mesh, "fsdp"))
+        mesh, total = self.policy.spec.mesh, None
+        for batch, packed in pack(rows, self._batching, mesh.shape["fsdp"]):
+            placed = place(batch, on(mesh, "fsdp"))
             jax.block_until_ready(total)  # One micro-batch's memory at a time.
-            part = update.gradient(self.policy, self.reference, placed, packed=packed, loss=self._loss)
+            part = update.gradient(
+                self.policy, self.reference, placed, packed=packed, softmax=self._softmax, loss=self._loss
+            )
             total = part if total is None else update.accumulate(total, part)
             del part
         return total
 
-    def update(self, rows: Sequence[Row], rate: float) -> dict[str, float]:
-        """One optimizer update. Returns its statistics; none if there was nothing to train on."""
-        if (result := self.gradient(rows)) is None:
-            return {}
-        grads, sums = result
-        stats = {name: float(x) for name, x in (sums | {"grad_norm": update.gradient_norm(grads)}).items()}
-        if not math.isfinite(stats["grad_norm"]):
-            _log.warning("The gradient is not finite, so this update is skipped. Try a lower --learning_rate.")
-            return {"skipped_updates": 1}
-        params, moments = update.apply(
-            update.trainable(self.policy), self._moments, grads, np.float32(rate), optimizer=self._optimizer
-        )
-        self.state = jax.block_until_ready({"params": params, "optimizer": moments})
-        return stats
+
+def _starting_policy(policy: Policy) -> Policy:
+    """The frozen base under any adapters, or else a copy."""
+    if (spec := policy.spec).lora_rank:
+        return without_adapters(policy)
+    return Policy(spec, {name: jnp.array(x, used_as(name, spec), copy=True) for name, x in policy.params.items()})

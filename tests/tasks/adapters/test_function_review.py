@@ -7,8 +7,7 @@ from vpo_jax.errors import UserError
 from vpo_jax.tasks.adapters.custom import task
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
-from vpo_jax.tasks.revision import WRONG
-from vpo_jax.types import Prompting, Review
+from vpo_jax.types import WRONG, Prompting, Review
 from vpo_jax.verify.pool import VerifierPool
 
 RECORD = {"question": "Name a colour.", "answer": "red", "letters": 3}

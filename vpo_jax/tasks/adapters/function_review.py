@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.revision import WRONG
-from vpo_jax.types import Record, Review, Value
+from vpo_jax.types import WRONG, Record, Review, Value
 
 _KEYS = {"passed", "score", "feedback"}
 

@@ -5,8 +5,7 @@ import random
 import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from vpo_jax.errors import FieldError, UserError, warn_once
 from vpo_jax.tasks.builtin.reves.math import Math

@@ -7,8 +7,7 @@ import random
 import re
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.builtin.reves.mini_sudoku import MiniSudoku

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.builtin.rlvp.base import Call

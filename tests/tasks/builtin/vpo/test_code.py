@@ -4,8 +4,7 @@ import random
 
 import huggingface_hub
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.builtin.vpo.code import Code

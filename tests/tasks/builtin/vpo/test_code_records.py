@@ -5,8 +5,7 @@ import pickle
 import zlib
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vpo_jax.errors import FieldError
 from vpo_jax.tasks.builtin.vpo import code_records

@@ -2,8 +2,7 @@ import itertools
 import random
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.builtin.vpo.maze import Maze, walk

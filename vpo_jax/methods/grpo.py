@@ -1,0 +1,103 @@
+"""GRPO (arXiv 2402.03300) and its family: methods that weigh the objectives into one score, with fixed weights.
+
+Every estimator gives 0 to a masked episode, and exactly 0 to a group whose episodes all score alike.
+"""
+
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vpo_jax import Group, Rewards, Setup, Step, UserError, kernels, method
+
+_REDRAW_ROUNDS = 6
+
+
+def score(rewards: Rewards) -> jax.Array:
+    """The deployment score of each episode's first candidate, `[B, G]`."""
+    terms = rewards.weights[:, None] * rewards.values[:, :, 0]
+    return kernels.merge_ties(terms.sum(-1), rewards.mask, magnitude=jnp.abs(terms).sum(-1))
+
+
+def normalize(scores: jax.Array, rewards: Rewards, ddof: int) -> jax.Array:
+    return kernels.group_normalize(kernels.merge_ties(scores, rewards.mask), mask=rewards.mask, ddof=ddof)
+
+
+def warn_of_step_rewards(setup: Setup) -> None:
+    if getattr(setup.task, "rewards_steps", False):
+        advice = "With rob's step rewards, %s is vprm. For the verdict alone, pass --task_options=rewards=verdict."
+        logging.getLogger(__name__).warning(advice, setup.method)
+
+
+@method(check=warn_of_step_rewards)
+def grpo(key: jax.Array, rewards: Rewards, *, ddof: int = 0) -> jax.Array:
+    """The deployment score, normalised in the group."""
+    return normalize(score(rewards), rewards, ddof)
+
+
+def _redraw(step: Step) -> list[Group]:
+    """Dynamic sampling: groups whose scores are all alike give way to groups on new problems."""
+    kept: list[Group] = []
+    for _ in range(_REDRAW_ROUNDS):
+        kept += filter(_varies, step.sample(step.problems()))
+        if len(kept) >= step.setup.prompts_per_step:
+            break
+    return kept[: step.setup.prompts_per_step]
+
+
+def _varies(group: Group) -> bool:
+    scores = [episode.rewards[0] @ group.problem.weights for episode in group.episodes if not episode.failed]
+    return len(scores) > 1 and bool(np.std(scores) >= 1e-6)
+
+
+def _penalty_zone(setup: Setup) -> dict[str, int]:
+    return {"overlong_tokens": setup.max_new_tokens // 5 if setup.task.max_turns == 1 else 0}
+
+
+@method(collect=_redraw, check=_penalty_zone, defaults={"kl_coef": 0.0, "clip_high": 0.28})
+def dapo(key: jax.Array, rewards: Rewards, *, overlong_tokens: int | None = None, ddof: int = 0) -> jax.Array:
+    """`grpo`, less a penalty that rises from 0 to 1 as an episode's longest reply nears the token limit."""
+    scores = score(rewards)
+    if overlong_tokens:
+        excess = rewards.turn_lengths.max(-1) - (rewards.max_new_tokens - overlong_tokens)
+        scores -= jnp.clip(excess / overlong_tokens, 0, 1)
+    return normalize(scores, rewards, ddof)
+
+
+@method
+def gdpo(key: jax.Array, rewards: Rewards, *, ddof: int = 0) -> jax.Array:
+    """Each objective normalised in the group, summed with the deployment weights, then whitened over the batch."""
+    by_objective = kernels.group_normalize(rewards.values[:, :, 0].mT, mask=rewards.mask[:, None], ddof=ddof)
+    terms = rewards.weights[..., None] * by_objective  # [B, D, G]
+    # Opposed objectives cancel but for a trace of the normalisation's eps, which whitening would blow up.
+    has_signal = jnp.abs(terms.sum(1)).max(-1, keepdims=True) > 1e-3 * jnp.abs(terms).sum(1).max(-1, keepdims=True)
+    summed = jnp.where(has_signal, terms.sum(1), 0)
+    whitened = kernels.group_normalize(summed.ravel(), mask=rewards.mask.ravel(), ddof=ddof)
+    return jnp.where(has_signal, whitened.reshape(summed.shape), 0)
+
+
+@method
+def maxrl(key: jax.Array, rewards: Rewards) -> jax.Array:
+    """(s − mean) / mean. The score s counts from the floor, so the mean is positive unless all are at the floor."""
+    scores = score(rewards) - (rewards.weights * rewards.floors).sum(-1, keepdims=True)
+    return kernels.group_normalize(scores, mask=rewards.mask, scale="mean")
+
+
+def subset_size(k: int | None, group_size: int) -> int:
+    return k or max(2, group_size // 2)
+
+
+def check_subsets(setup: Setup, *, k: int | None = None) -> None:
+    if (k := subset_size(k, setup.group_size)) >= setup.group_size:
+        raise UserError(
+            f"{setup.method} needs k under group_size, but k={k} and group_size={setup.group_size}: every rollout "
+            "would get the same credit. Raise --group_size, or lower --k."
+        )
+
+
+@method(check=check_subsets)
+def max_at_k(key: jax.Array, rewards: Rewards, *, k: int | None = None, ddof: int = 0) -> jax.Array:
+    """Each episode's credit for the best deployment score among k, normalised in the group."""
+    credits = kernels.max_at_k_rewards(score(rewards), subset_size(k, rewards.mask.shape[1]), mask=rewards.mask)
+    return normalize(credits, rewards, ddof)

@@ -1,0 +1,128 @@
+"""Vector Policy Optimization (arXiv 2605.22817), and the paper's baselines that draw weights or ask for sets."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vpo_jax import Prompting, Record, Rewards, Setup, UserError, kernels, method
+from vpo_jax.methods.grpo import check_subsets, grpo, subset_size
+
+Alpha = float | Sequence[float]  # the Dirichlet concentration: one for all objectives, or one for each
+
+
+def alpha_at(step: jax.Array, alpha: Alpha, final_alpha: Alpha | None, alpha_steps: int) -> jax.Array:
+    """α moves geometrically from `alpha` at step 1 to `final_alpha`, `alpha_steps` later."""
+    first = jnp.asarray(alpha, jnp.float32)
+    return (
+        first * (jnp.asarray(final_alpha) / first) ** jnp.minimum((step - 1) / alpha_steps, 1) if alpha_steps else first
+    )
+
+
+def _check_alpha(setup: Setup, *, alpha: Alpha = 1.0, final_alpha: Alpha | None = None) -> None:
+    for name, count in ("alpha", np.size(alpha)), ("final_alpha", np.size(final_alpha or 1)):
+        for record in setup.records if count > 1 else ():
+            if len(objectives := [x for x in setup.task.dimensions(record) if x not in setup.task.signals]) != count:
+                raise UserError(
+                    f"{name} has {count} values, but a record has the objectives {', '.join(objectives)}. "
+                    "Give one value for each, or one for all."
+                )
+
+
+@method(candidates=3, check=_check_alpha)
+def vpo(
+    key: jax.Array,
+    rewards: Rewards,
+    *,
+    alpha: Alpha = 1.0,
+    final_alpha: Alpha | None = None,
+    alpha_steps: int = 0,
+    num_weights: int = 100,
+    sobol: bool = False,
+    ddof: int = 0,
+) -> jax.Array:
+    """The mean over random weights w of the best candidate's w·r, normalised in the group."""
+    return kernels.vpo_advantages(
+        key,
+        rewards.values,
+        mask=rewards.mask,
+        dim_mask=rewards.dim_mask,
+        alpha=alpha_at(rewards.step, alpha, final_alpha, alpha_steps),
+        num_samples=num_weights,
+        sobol=sobol,
+        ddof=ddof,
+    )
+
+
+def _check_pool(setup: Setup, *, k: int | None = None, alpha: Alpha = 1.0, final_alpha: Alpha | None = None) -> None:
+    check_subsets(setup, k=k)
+    _check_alpha(setup, alpha=alpha, final_alpha=final_alpha)
+
+
+@method(check=_check_pool)
+def vpo_pool(
+    key: jax.Array,
+    rewards: Rewards,
+    *,
+    k: int | None = None,
+    alpha: Alpha = 1.0,
+    final_alpha: Alpha | None = None,
+    alpha_steps: int = 0,
+    num_weights: int = 100,
+    sobol: bool = False,
+    ddof: int = 0,
+) -> jax.Array:
+    """The mean over random weights w of each episode's credit for the best w·r among k, normalised in the group."""
+    return kernels.pool_advantages(
+        key,
+        rewards.values[:, :, 0],
+        k=subset_size(k, rewards.mask.shape[1]),
+        mask=rewards.mask,
+        dim_mask=rewards.dim_mask,
+        alpha=alpha_at(rewards.step, alpha, final_alpha, alpha_steps),
+        num_samples=num_weights,
+        sobol=sobol,
+        ddof=ddof,
+    )
+
+
+@method(check=_check_alpha)
+def random_w(
+    key: jax.Array,
+    rewards: Rewards,
+    *,
+    alpha: Alpha = 1.0,
+    final_alpha: Alpha | None = None,
+    alpha_steps: int = 0,
+    ddof: int = 0,
+) -> jax.Array:
+    """`grpo` under one random weight vector for each group."""
+    now = alpha_at(rewards.step, alpha, final_alpha, alpha_steps)
+    weights = kernels.dirichlet_weights(key, 1, rewards.dim_mask.shape[1], alpha=now, dim_mask=rewards.dim_mask)
+    return grpo(key, rewards._replace(weights=weights[:, 0]), ddof=ddof)
+
+
+def draw_goal(
+    setup: Setup, record: Record, seed: Sequence[int] | np.random.Generator, *, alpha: Alpha = 1.0
+) -> Prompting:
+    """One answer, for weights that are drawn afresh and written into the prompt."""
+    alphas = np.broadcast_to(alpha, len(setup.task.dimensions(record)))
+    return Prompting(goal=tuple(np.random.default_rng(seed).dirichlet(alphas).tolist()))
+
+
+def check_goal(setup: Setup, *, alpha: Alpha = 1.0) -> None:
+    _check_alpha(setup, alpha=alpha)
+
+
+goal_cond = method(grpo, prompting=draw_goal, check=check_goal, goal="deployment")
+
+
+@method(candidates=3)
+def multi_rlvr(key: jax.Array, rewards: Rewards, *, ddof: int = 0) -> jax.Array:
+    """The sum of the deployment score over distinct candidates, normalised in the group.
+
+    A repeat counts as a missing candidate and both hold the floor, so neither beats an answer that scores under 0.
+    """
+    values = jnp.where(rewards.distinct[..., None], rewards.values, rewards.floors[:, None, None])
+    return grpo(key, rewards._replace(values=values.sum(2, keepdims=True)), ddof=ddof)

@@ -1,0 +1,59 @@
+"""What the rest of the package asks of a scorer, and the one that runs a task's verifier in worker processes."""
+
+import concurrent.futures
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import jax
+
+from vpo_jax.model import hosts
+from vpo_jax.tasks.base import Task
+from vpo_jax.types import Feedback, Value
+from vpo_jax.verify.pool import Failure, VerifierPool
+
+
+class Job(NamedTuple):
+    """A reply to be scored."""
+
+    id: int
+    state: Value
+    text: str
+    candidates: int  # in the reply; each has the task's deadline
+
+
+class Scorer(Protocol):
+    def score(self, batches: Iterable[Sequence[Job]]) -> Iterator[dict[int, Feedback | Failure]]:
+        """Outcomes by id, as they finish. Each batch starts when it arrives, so scoring overlaps its making."""
+
+
+class PoolScorer(contextlib.ExitStack):
+    """Its workers start on first use. If it is `shared`, each host scores a part of the jobs, and all get all."""
+
+    def __init__(self, task: Task, *, workers: int | None, shared: bool) -> None:
+        super().__init__()
+        self._task, self._workers = task, workers
+        self._host, self._hosts = jax.process_index() * shared, int(jax.process_count()) if shared else 1
+        self._threads = self.enter_context(concurrent.futures.ThreadPoolExecutor(64, "scorer"))
+
+    @functools.cached_property
+    def pool(self) -> VerifierPool:
+        return self.enter_context(VerifierPool(self._task, workers=self._workers))
+
+    def score(self, batches: Iterable[Sequence[Job]]) -> Iterator[dict[int, Feedback | Failure]]:
+        shares = ([job for job in batch if job.id % self._hosts == self._host] for batch in batches)
+        futures = [self._threads.submit(_run, self.pool, jobs) for jobs in shares if jobs]
+        if self._hosts == 1:
+            yield from (future.result() for future in concurrent.futures.as_completed(futures))
+            return
+        for results in hosts.gather([future.exception() or future.result() for future in futures]):
+            for result in results:
+                if isinstance(result, BaseException):  # All hosts raise it, so that none is left waiting.
+                    raise result
+                yield result
+
+
+def _run(pool: VerifierPool, jobs: Sequence[Job]) -> dict[int, Feedback | Failure]:
+    ids, states, texts, candidates = zip(*jobs, strict=True)
+    return dict(zip(ids, pool.step(states, texts, candidates=max(candidates)), strict=True))

@@ -1,0 +1,86 @@
+"""A run's config.json: what it holds, and whether two of them describe the same run."""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import platform
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+import vpo_jax
+from vpo_jax.errors import UserError
+from vpo_jax.evaluation.pools import TestSet
+from vpo_jax.files import RUN_FORMAT, differences, read_json
+from vpo_jax.methods.base import find_method, options_of
+from vpo_jax.methods.registry import MethodFlags
+from vpo_jax.run.config import MAY_CHANGE
+from vpo_jax.settings import defaults_of
+from vpo_jax.types import Json, Record
+
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "transformers", "tokenizers")
+
+
+def describe(settings: Record, records: Sequence[Record], tests: TestSet) -> Json:
+    """All but the starting weights' place and checksum, which are added once those are loaded."""
+    versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    return {
+        "format": RUN_FORMAT,
+        "id": uuid.uuid4().hex[:12],
+        "config": json.loads(json.dumps(settings, default=lambda value: getattr(value, "__qualname__", str(value)))),
+        "prompting": {"candidates": tests.candidates, "goal": tests.goal},
+        "checksums": {"data": records_checksum(records)},
+        "versions": {"vpo_jax": vpo_jax.__version__, "python": platform.python_version(), **versions},
+    }
+
+
+def records_checksum(records: Sequence[Record]) -> str:
+    """Of all records; of a spread of them if they are generated on demand."""
+    digest = hashlib.sha256(str(len(records)).encode())
+    for index in range(0, len(records), 1 if isinstance(records, list) else len(records) // 16 + 1):
+        digest.update(json.dumps(records[index], default=lambda value: type(value).__name__).encode())
+    return digest.hexdigest()[:16]
+
+
+def read_description(folder: Path) -> Json | None:
+    """A run's config.json in today's format, or None if the folder holds no run."""
+    description = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if not isinstance(description.get("config"), dict) or not isinstance(description.get("format"), int):
+        return None
+    return upgrade(description, folder)
+
+
+def upgrade(description: Json, place: object) -> Json:
+    """Format 1 had only built-in methods, losses and optimizers, and stored flags that its method did not read."""
+    if description["format"] > RUN_FORMAT:
+        raise UserError(f"The run in {place} has format {description['format']}, past {RUN_FORMAT}. Upgrade vpo_jax.")
+    if description["format"] == RUN_FORMAT:
+        return description
+    settings, method = description["config"], find_method(description["config"]["method"])
+    unread = {name: default for name, default in defaults_of(MethodFlags).items() if name not in options_of(method)}
+    return description | {
+        "config": settings | unread | {"method_options": None, "loss": None, "optimizer": None},
+        "prompting": {"candidates": 1 if method.supervised else settings["candidates"], "goal": method.goal},
+    }
+
+
+def checkpoint_location(folder: Path, settings: Record) -> str:
+    return str(settings["checkpoint_dir"] or folder / "checkpoints")
+
+
+def changes(stored: Record, wanted: Record) -> list[str]:
+    """The differences that would make a stored run another one."""
+    old = stored["config"]
+    return differences(_identity(old), _identity(wanted["config"])) or [
+        f"the content of its {name} ({old[name] or old['task']}) differs from this one's"
+        for name, checksum in wanted["checksums"].items()
+        if stored["checksums"].get(name, checksum) != checksum
+    ]
+
+
+def _identity(settings: Record) -> Json:
+    """Files may move. Checksums tell whether the data and the model are the same."""
+    own = {name: value for name, value in settings.items() if name not in MAY_CHANGE and name != "data"}
+    own |= {name: own[name] and os.path.basename(own[name]) for name in ("task", "method", "loss", "optimizer")}
+    return own | {name: "a folder" for name in ("model", "checkpoint_dir") if os.path.isabs(own[name] or "")}

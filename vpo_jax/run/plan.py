@@ -1,0 +1,228 @@
+"""From a flat `TrainConfig` to a `Plan`: small frozen parts, complete and checked before any long work."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import optax
+from jax.sharding import Mesh
+
+from vpo_jax import user_file
+from vpo_jax.data.held_out import is_training_data
+from vpo_jax.errors import UserError, check_choice
+from vpo_jax.evaluation.pools import TestSet
+from vpo_jax.methods.base import Method, bind, choose_options, find_method, options_of
+from vpo_jax.methods.registry import METHODS, MethodFlags
+from vpo_jax.methods.step import Setup
+from vpo_jax.model.sharding import make_mesh
+from vpo_jax.rollouts.problems import Limits
+from vpo_jax.run import presets
+from vpo_jax.run.checkpoints import check_location
+from vpo_jax.run.config import TrainConfig
+from vpo_jax.run.loading import ModelPlan
+from vpo_jax.sampling.protocol import Sampling
+from vpo_jax.settings import defaults_of
+from vpo_jax.tasks.base import SingleTurnTask, Task
+from vpo_jax.tasks.records import open_records
+from vpo_jax.tasks.registry import task_spec
+from vpo_jax.training.batching import Batching
+from vpo_jax.training.losses import ClippedLoss, Loss
+from vpo_jax.training.optimizer import AdamW, Optimizer
+from vpo_jax.training.trainer import StepPlan
+from vpo_jax.types import Json, Record, Value
+
+_Part = TypeVar("_Part")
+_READ_ONLY_WITH = {"lora_alpha": "lora_rank", "best_metric": "eval_every"}
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """When a run saves, evaluates and ends."""
+
+    steps: int
+    token_budget: int | None  # None for no limit
+    checkpoint_every: int
+    eval_every: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvalPlan:
+    tests: TestSet
+    sampling: Sampling
+    eval_pool: int
+    best_metric: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Output:
+    """Where a run writes."""
+
+    out: Path
+    checkpoint_dir: str | None
+    keep_checkpoints: int
+    log_to: Sequence[str]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    step: StepPlan
+    model: ModelPlan
+    schedule: Schedule
+    evaluation: EvalPlan  # without test records if the run does not evaluate
+    output: Output | None  # None if it writes nothing
+    callbacks: Sequence[Callable[[Json], object]]
+    workers: int | None
+    settings: Json  # all of them, flat and filled in, as config.json holds them
+
+
+def open_plan(config: TrainConfig, mesh: Mesh | None = None) -> Plan:
+    """Opens the config's task, records and model description, and resolves it. No weight is read."""
+    find_method(config.method)
+    task = presets.task_for(config.model, config.task, config.task_options)
+    records, tests = open_records(task, config.data, "train"), _test_records(config, task)
+    return make_plan(config, task, records, mesh or make_mesh(config.mesh), presets.context_of(config.model), tests)
+
+
+def make_plan(
+    config: TrainConfig, task: Task, records: Sequence[Record], mesh: Mesh, context: int, tests: Sequence[Record] = ()
+) -> Plan:
+    """Each setting is the user's if given, else the method's, else the preset's."""
+    method, platform = find_method(config.method), mesh.devices.flat[0].platform
+    values = fill(vars(config), **_method_defaults(method, task)) | {"method": user_file.name_of(config.method)}
+    usual = presets.preset(task.small, platform)
+    rate = usual["learning_rate"] * (10 if method.supervised else 1) * (10 if config.lora_rank else 1)
+    values = fill(values, **usual | {"learning_rate": float(f"{rate:.3g}")}, clip_high=0.2, revisions=0)
+    values = fill(values, lora_alpha=2.0 * config.lora_rank or None, best_metric=f"best@{config.eval_pool}")
+    passes = config.epochs and math.ceil(config.epochs * len(records) / values["prompts_per_step"])
+    values = fill(presets.with_lengths(values, task, context), steps=passes or 100)
+    if config.attention == "splash" and platform == "gpu":
+        raise UserError("splash is a TPU kernel, which a GPU could only interpret. Leave out --attention.")
+
+    for name, needed in _READ_ONLY_WITH.items():
+        if getattr(config, name) != getattr(TrainConfig, name) and not getattr(config, needed):
+            _log.warning("--%s is read only with --%s.", name, needed)
+
+    setup = part(Setup, values, task=task, records=records)
+    _check_method(method, setup)
+    options = choose_options(method, setup.method, config.method_options or {}, config)
+    options = fill(options_of(method) | options, **bind(method, options).check(setup) or {})
+    step = StepPlan(
+        setup=setup,
+        method=bind(method, options),
+        limits=part(Limits, values),
+        sampling=part(Sampling, values),
+        batching=part(Batching, values),
+        loss=_loss(config, values),
+        optimizer=_optimizer(config, values),
+    )
+    posed = {"candidates": 1 if method.supervised else setup.candidates, "goal": method.goal}
+    test_set = part(TestSet, values, records=tests, prompts=config.eval_prompts, **posed)
+    test_sampling = dataclasses.replace(step.sampling, temperature=values["eval_temperature"])
+    settings = _stored(config, values, options)
+    return Plan(
+        step=step,
+        model=part(ModelPlan, values, mesh=mesh),
+        schedule=part(Schedule, values),
+        evaluation=part(EvalPlan, values, tests=test_set, sampling=test_sampling),
+        output=_output(config, settings),
+        callbacks=[_function(callback, "callbacks") for callback in config.callbacks],
+        workers=config.workers,
+        settings=settings,
+    )
+
+
+def fill(values: Record, **defaults: Value) -> Json:
+    """The settings, with these in place of None."""
+    return {**values, **{name: x for name, x in defaults.items() if values.get(name) is None}}
+
+
+def part(kind: Callable[..., _Part], values: Record, **others: Value) -> _Part:
+    """A dataclass whose fields are the settings of the same names."""
+    return kind(**{name: values[name] for name in kind.__annotations__ if name in values} | others)
+
+
+def resolved(name: Value) -> str | None:
+    """How a model or a source of records is stored: a local one by its full path."""
+    if not isinstance(name, str):
+        return None if name is None else f"{user_file.LABEL}records"
+    return str(Path(name).expanduser().resolve()) if name != presets.TINY and Path(name).expanduser().exists() else name
+
+
+def _method_defaults(method: Method, task: Task) -> Json:
+    for name in method.defaults:
+        check_choice("default of a method:", name, [x for x, own in defaults_of(TrainConfig).items() if own is None])
+    one_action = method.supervised and not isinstance(task, SingleTurnTask)
+    return {"candidates": 1 if one_action else method.candidates, **method.defaults}
+
+
+def _check_method(method: Method, setup: Setup) -> None:
+    name, task = setup.method, setup.task
+    if setup.group_size < 2 and not method.supervised:
+        raise UserError(
+            f"group_size is 1, but {name} compares a prompt's rollouts with each other, so a group of one has no "
+            "gradient. Use --group_size=8, or at least 2."
+        )
+    if setup.candidates > 1 and method.candidates == 1:
+        raise UserError(f"{name} takes one answer a reply. Leave out --candidates, or use --method=vpo.")
+    if setup.revisions and method.candidates > 1:
+        raise UserError(f"{name} does not train on revisions. Leave out --revisions, or use reves or outcome.")
+    if setup.revisions and not isinstance(task, SingleTurnTask):
+        raise UserError(f"Only a single answer can be revised, and {task.name!r} takes turns. Leave out --revisions.")
+
+
+def _loss(config: TrainConfig, values: Record) -> Loss:
+    if config.loss is None:
+        return Loss.clipped(part(ClippedLoss, values))
+    _warn_of_unread(config, ClippedLoss, "loss")
+    return Loss.inspect(_function(config.loss, "loss"))
+
+
+def _optimizer(config: TrainConfig, values: Record) -> Optimizer:
+    if config.optimizer is None:
+        return part(AdamW, values).optimizer()
+    _warn_of_unread(config, AdamW, "optimizer")
+    if not isinstance(given := user_file.load(config.optimizer, "optimizer"), optax.GradientTransformation):
+        raise UserError(f"The optimizer is {given!r:.80}. Give one from optax, such as `optax.sgd(1e-2)`.")
+    return Optimizer(given)
+
+
+def _function(spec: object, flag: str) -> Value:
+    if not callable(function := user_file.load(spec, flag)):
+        raise UserError(f"{flag} takes a function, or path/to/file.py:name of one, not {function!r:.80}.")
+    return function
+
+
+def _warn_of_unread(config: TrainConfig, replaced: type, flag: str) -> None:
+    for name, default in defaults_of(TrainConfig).items():
+        if name in replaced.__annotations__ and getattr(config, name) != default:
+            _log.warning("A given %s is used as it is, so --%s is not read.", flag, name)
+
+
+def _test_records(config: TrainConfig, task: Task) -> Sequence[Record]:
+    data = config.data if config.eval_data is None else config.eval_data
+    if config.eval_every and is_training_data(data, config.data):
+        raise UserError("Evaluation needs records that training does not see. Pass them with --eval_data.")
+    return open_records(task, data, "test") if config.eval_every else ()
+
+
+def _output(config: TrainConfig, settings: Record) -> Output | None:
+    if "://" in str(config.out):
+        raise UserError(f"--out must be a folder, since logs are appended to. Pass --checkpoint_dir={config.out} too.")
+    if not config.out and (config.checkpoint_dir or "wandb" in config.log_to):
+        raise UserError("Checkpoints and Weights & Biases need the run's folder. Pass --out=runs/NAME.")
+    return part(Output, settings, out=Path(config.out).expanduser()) if config.out else None
+
+
+def _stored(config: TrainConfig, values: Record, options: Record) -> Json:
+    """A built-in method's options are stored as its flags, and a flag that the method does not read as its default."""
+    settings = {name: values[name] for name in defaults_of(TrainConfig) if name != "callbacks"}
+    settings |= defaults_of(MethodFlags) | {"best_metric": config.best_metric}
+    settings |= {**options, "method_options": None} if values["method"] in METHODS else {"method_options": options}
+    settings |= {name: resolved(values[name]) for name in ("model", "data", "eval_data")}
+    settings |= {name: values[name] and user_file.name_of(values[name]) for name in ("loss", "optimizer")}
+    location = values["checkpoint_dir"]
+    return settings | {"task": task_spec(values["task"]), "checkpoint_dir": location and check_location(location)}

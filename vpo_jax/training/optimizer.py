@@ -1,0 +1,66 @@
+"""The optimizer: AdamW on a schedule, or a user's own."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import optax
+
+from vpo_jax.model.sharding import on
+from vpo_jax.types import Tree
+from vpo_jax.user_file import explained
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """With `rate`, a function of the step, the transformation gives a direction. Without, it is used as it is."""
+
+    transformation: optax.GradientTransformation
+    rate: Callable[[int], float] | None = None
+
+    def abstract_state(self, params: Tree) -> Tree:
+        """The state's shapes. What has a weight's name and shape lies on the mesh as that weight does."""
+        everywhere = on(next(iter(params.values())).sharding.mesh)
+
+        def lay(path: Tree, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            weights = [params[x.key] for x in path if getattr(x, "key", None) in params]
+            sharding = weights[0].sharding if weights and weights[0].shape == like.shape else everywhere
+            return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
+
+        with explained("The optimizer"):
+            state = jax.eval_shape(self.transformation.init, params)
+            jax.eval_shape(self.transformation.update, params, state, params)
+        return jax.tree.map_with_path(lay, state)
+
+    def init(self, params: Tree) -> Tree:
+        shardings = jax.tree.map(lambda like: like.sharding, self.abstract_state(params))
+        return jax.jit(self.transformation.init, out_shardings=shardings)(params)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdamW:
+    """The default. Its schedule counts steps, however many updates each makes, and so is not in its state."""
+
+    learning_rate: float
+    warmup_steps: int
+    decay_steps: int
+    betas: tuple[float, float]
+    weight_decay: float
+    max_grad_norm: float
+
+    def optimizer(self) -> Optimizer:
+        return Optimizer(_direction(*self.betas, self.weight_decay, self.max_grad_norm), self.rate)
+
+    def rate(self, step: int) -> float:
+        """A linear warm-up times a cosine decay. Steps count from 1."""
+        with jax.enable_x64(True):
+            warmup = optax.linear_schedule(0.0, 1.0, self.warmup_steps)(float(step)) if self.warmup_steps else 1
+            decay = optax.cosine_decay_schedule(1.0, self.decay_steps)(step - 1.0) if self.decay_steps else 1
+            return float(self.learning_rate * warmup * decay)
+
+
+@functools.cache  # Equal settings share their compiled update.
+def _direction(b1: float, b2: float, weight_decay: float, max_grad_norm: float) -> optax.GradientTransformation:
+    clip, decay = optax.clip_by_global_norm(max_grad_norm), optax.add_decayed_weights(weight_decay)
+    return optax.chain(clip, optax.scale_by_adam(b1, b2), decay)
