@@ -57,10 +57,12 @@ def two_steps(case, out):
 
 def corrected(case, recorded, found):
     """The recorded line, but for what that release got wrong."""
-    if "success" in recorded:  # Diversity counted the signals, and a reply that was cut before the last went unseen.
+    if "success" in recorded or "chains" in case:  # It saw a cut reply only if that ended the episode.
         assert found["truncated"] >= recorded["truncated"]
+        recorded = recorded | {"truncated": found["truncated"]}
+    if "success" in recorded:  # Its diversity counted the signals.
         assert found["diversity"] is None or found["diversity"] <= min(recorded["diversity"], 1)
-        return recorded | {name: found[name] for name in ("diversity", "truncated")}
+        return recorded | {"diversity": found["diversity"]}
     if case.startswith("sft"):  # It scored the demonstrations.
         kept = {name: x for name, x in recorded.items() if not name.startswith("reward/")}
         return kept | dict.fromkeys(["reward", "diversity", "unparsed"])

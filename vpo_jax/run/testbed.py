@@ -101,9 +101,8 @@ class Testbed:
         if (self.out / "results.json").exists():
             stored = {"task": None, "search": None} | read_json(self.out / "results.json")
             if model in self.out.resolve().parents and (description := read_description(model)):
-                run = description["config"]  # What training evaluated on is in its config, and a run may have moved.
-                own = _label(run["task"], run["eval_data"] or run["data"], run["task_options"], run["eval_temperature"])
-                stored = own | stored | {"model": wanted["model"]}
+                # A run may have moved, and one of format 1 states only in its config what it evaluated on.
+                stored = training_label(description["config"]) | stored | {"model": wanted["model"]}
             changes = differences(stored, {name: x for name, x in wanted.items() if name != "step" or self.step})
         claim(self.out, "evaluation", changes)
 
@@ -132,6 +131,11 @@ def with_tokenizer(task: Task, model_folder: Path) -> Task:
     if isinstance(task, TrlTask) and task.tokenizer is None and (model_folder / "tokenizer.json").exists():
         return make_task(task, {"tokenizer": str(model_folder.resolve())})
     return task
+
+
+def training_label(run: Record) -> Json:
+    """What a run with these settings evaluates on."""
+    return _label(run["task"], run["eval_data"] or run["data"], run["task_options"], run["eval_temperature"])
 
 
 def _label(task: str, data: str | None, options: Record | None, temperature: float) -> Json:

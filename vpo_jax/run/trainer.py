@@ -25,7 +25,7 @@ from vpo_jax.run.evaluate import save_evaluation
 from vpo_jax.run.folder import RunFolder
 from vpo_jax.run.plan import open_plan, resolved
 from vpo_jax.run.signals import Stopped
-from vpo_jax.run.testbed import with_tokenizer
+from vpo_jax.run.testbed import training_label, with_tokenizer
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.training.advantages import check_estimator
 from vpo_jax.training.trainer import BaseTrainer
@@ -130,7 +130,7 @@ class Trainer(BaseTrainer):
             self._folder.log_evaluation(
                 step, metrics, {x: summary.intervals[x] for x in metrics if x in summary.intervals}
             )
-            label = {"model": str(self._folder.path.resolve()), "task": settings["task"], "step": step}
+            label = {"model": str(self._folder.path.resolve()), **training_label(settings), "step": step}
             save_evaluation(self._folder.path / "eval", rows, summary, label)
         return metrics
 
