@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip install --quiet
 
-.PHONY: study test lint parity
+.PHONY: study test lint parity reference
 
 study: $(VENV)/.core
 	$(VENV)/bin/vpo study --out=runs/study
@@ -15,6 +15,9 @@ lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+reference: $(VENV)/.core
+	$(VENV)/bin/python docs/make_reference.py > docs/reference.md
 
 # Adds torch, without which the tests that compare with transformers are skipped.
 parity: $(VENV)/.test

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -86,7 +87,8 @@ def test_python_runs(page, checkout, short_run, maze_run, monkeypatch, request):
 
     shutil.copytree(short_run, "runs/vpo")
     machine = {"mesh": "fsdp=1", "workers": 1}
-    shrink("train", machine | {"model": maze_run["model"], "steps": 1, "prompts_per_step": 4, "max_new_tokens": 12})
+    for name in ("train", "Trainer"):
+        shrink(name, machine | {"model": maze_run["model"], "steps": 1, "prompts_per_step": 4, "max_new_tokens": 12})
     shrink("evaluate", machine | {"prompts": 4})
     shrink("run_search", machine | {"prompts": 2})
     code, names = blocks(page, "python"), {"__name__": "snippet"}
@@ -109,3 +111,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], (target, anchor)
+
+
+def test_the_reference_is_what_the_source_says():
+    page = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["page"]()
+    assert (ROOT / "docs" / "reference.md").read_text(encoding="utf-8") == page + "\n", "Run `make reference`."

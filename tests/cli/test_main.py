@@ -5,11 +5,12 @@ import sys
 import pytest
 
 from tests.support import read_lines
-from vpo_jax import TrainConfig
+from vpo_jax import EvalConfig, TrainConfig
 from vpo_jax.cli import flags
 from vpo_jax.cli.commands import COMMANDS
 from vpo_jax.cli.main import main
 from vpo_jax.methods.registry import METHODS
+from vpo_jax.settings import defaults_of, help_of
 from vpo_jax.studies.run import STUDIES
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
@@ -124,5 +125,22 @@ def test_train_eval_diagnose_report_and_export(vpo, maze_run, tmp_path):
     assert "verdict" in json.loads(vpo("diagnose --table=run/eval/candidates.jsonl --json"))
     vpo("report run --out=page.html")
     assert "data:image/png" in (tmp_path / "page.html").read_text()
-    vpo("export --run=run --out=model")
+    vpo("export --run=run --step=1 --out=model")
     assert (tmp_path / "model" / "model.safetensors").exists()
+
+
+def test_every_flag_has_help_in_whole_sentences():
+    for config in {config for command in COMMANDS.values() for config in command.flags}:
+        found = help_of(config)
+        assert found.keys() == defaults_of(config).keys()
+        assert all(text.endswith(".") or "one of these:" in text for _, text in found.values())
+
+
+def test_flags_take_lists_steps_and_options():
+    line = "--log_to=tensorboard,wandb --method=a.py:b --method_options=power=2 --callbacks=a.py:c --optimizer=a,b.py:d"
+    expected = {"log_to": ("tensorboard", "wandb"), "method_options": {"power": "2"}, "callbacks": ("a.py:c",)}
+    assert flags.parse("train", [TrainConfig], line.split())[0] == [
+        TrainConfig(**expected, method="a.py:b", optimizer="a,b.py:d")
+    ]
+    assert flags.parse("train", [TrainConfig], ["--log_to="])[0][0].log_to == ()
+    assert [flags.parse("eval", [EvalConfig], [f"--step={x}"])[0][0].step for x in ("7", "best")] == [7, "best"]

@@ -2,10 +2,10 @@ import dataclasses
 import json
 
 import pytest
-from vpo_jax.training.methods import METHODS
 
 import vpo_jax
 from tests.support import plan_of
+from vpo_jax.methods.registry import METHODS
 from vpo_jax.studies.run import STUDIES, find_study
 
 

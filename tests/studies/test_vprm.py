@@ -37,5 +37,5 @@ def test_the_study_trains_each_arm_on_its_own_rewards(tmp_path, monkeypatch):
     rewarded = {arm: {x[7:].partition("_")[0] for x in line if x.startswith("reward/")} for arm, line in first.items()}
     assert rewarded["grpo"] == {"verdict"} and rewarded["names_only"] == {"name", "verdict"}
     assert rewarded["vprm"] == {"name", "label", "verdict"}
-    assert [first["sft"][metric] for metric in METRICS] == [1] * 5
+    assert not rewarded["sft"] and first["sft"]["grad_norm"] > 0  # Its demonstrations are not scored.
     assert "synthetic report" in (tmp_path / "report.html").read_text()

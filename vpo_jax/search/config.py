@@ -7,6 +7,8 @@ from vpo_jax.errors import UserError
 from vpo_jax.run.config import TestbedSettings
 from vpo_jax.settings import Count, Location
 
+Strategy = Literal["best_of_n", "revise", "mcts", "ab_mcts", "evolve"]
+
 _OWN_SETTINGS = {"width": "best_of_n", "branching": "mcts", "evolutions": "evolve"}
 
 
@@ -24,7 +26,7 @@ class SearchConfig(TestbedSettings):
       evolutions: How many problems evolve works on at a time, with two processes each. The default is 8.
     """
 
-    strategy: Literal["best_of_n", "revise", "mcts", "ab_mcts", "evolve"] = "revise"
+    strategy: Strategy = "revise"
     stop: Literal["oracle", "public", "confidence", "vote", "verdict"] = "public"
     budget: Count = 8
     unsolved_in: Location | None = None

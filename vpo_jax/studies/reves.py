@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 
 from vpo_jax.run.config import EvalConfig
-from vpo_jax.search.config import SearchConfig
+from vpo_jax.search.config import SearchConfig, Strategy
 from vpo_jax.search.run import run_search
 from vpo_jax.studies.page import write_study_page
 from vpo_jax.studies.run import Study
@@ -18,12 +18,12 @@ def _search(test: EvalConfig) -> dict[str, float]:
     """The share of problems that each strategy solves in `_TRIES` answers."""
     shared = {name: getattr(test, name) for name in ("run", "model", "task", "task_options", "seed", "prompts")}
 
-    def solved(strategy: str) -> dict[str, float]:
+    def solved(strategy: Strategy) -> dict[str, float]:
         out = str(Path(test.run or str(test.out)) / "search" / f"{strategy}-public")
         width = 1 if strategy == "best_of_n" else None
         return run_search(SearchConfig(**shared, strategy=strategy, width=width, budget=_TRIES, out=out)).metrics
 
-    revised, others = solved("revise"), {"resampled": "best_of_n"}
+    revised, others = solved("revise"), dict[str, Strategy](resampled="best_of_n")
     if _has_trees():
         others |= {"mcts": "mcts", "ab_mcts": "ab_mcts"}
     metrics = {f"{name}@{_TRIES}": solved(strategy)[f"solved@{_TRIES}"] for name, strategy in others.items()}
