@@ -30,7 +30,8 @@ def prose(value: object) -> str:
 def signature(function: object) -> str:
     """As the source has it, since evaluated annotations would spell out every alias."""
     node = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    return f"{node.name}({ast.unparse(node.args).removeprefix('self').removeprefix('cls').removeprefix(', ')}) -> {ast.unparse(node.returns)}"
+    arguments = re.sub(r"^(self|cls)(, )?", "", ast.unparse(node.args))
+    return f"{node.name}({arguments}) -> {ast.unparse(node.returns)}"
 
 
 def code(text: str) -> str:
