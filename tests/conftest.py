@@ -12,7 +12,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Test programs are tiny, so the time goes into compiling them. These flags cut it to a fifth, but XLA aborts on one
 # that it does not know, so the second is given only to versions that have it.
 _QUICK = "--xla_backend_optimization_level=0"
-if importlib.metadata.version("jaxlib").startswith(("0.10.", "0.11.")):
+if importlib.metadata.version("jaxlib").startswith("0.10."):
     _QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 
