@@ -45,7 +45,8 @@ flags.DEFINE_integer("lora_rank", 0, "0 trains all weights")
 flags.DEFINE_integer("micro_batch_tokens", None, "as in vpo train")
 flags.DEFINE_string("dtype", "float32", "as in vpo train")
 flags.DEFINE_string("remat", "attention", "as in vpo train")
-flags.DEFINE_string("attention", "xla", "as in vpo train")
+flags.DEFINE_string("attention", "auto", "as in vpo train")
+flags.DEFINE_integer("cache_tokens", 0, "as in vpo train; 0 is auto")
 flags.DEFINE_string("mesh", "", "as in vpo train")
 flags.DEFINE_float("peak_tflops", None, "of one device; by default the best rate of a large matrix product here")
 FLAGS = flags.FLAGS
@@ -68,6 +69,7 @@ def make_trainer(scorer: PoolScorer, task: Task) -> BaseTrainer:
         minibatch_prompts=FLAGS.prompts,
         max_new_tokens=FLAGS.new_tokens,
         kl_coef=0.0,
+        cache_tokens=FLAGS.cache_tokens or "auto",
         **{name: FLAGS[name].value for name in passed},
     )
     rng = np.random.default_rng(0)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import socket
 import subprocess
@@ -16,7 +17,7 @@ from vpo_jax.model.architecture import Architecture
 from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.policy import Policy, decoder_of
 from vpo_jax.model.rope import Rope
-from vpo_jax.model.sharding import make_mesh
+from vpo_jax.model.sharding import make_mesh, parse_mesh
 from vpo_jax.run.config import TrainConfig
 from vpo_jax.run.plan import make_plan
 from vpo_jax.tasks.registry import make_task
@@ -41,6 +42,8 @@ SMALL = Architecture(
 
 def small_policy(mesh="fsdp=1", seed=0, sizes=None, **options):
     """Random weights that are the same on every mesh, and large enough for every part to matter."""
+    if math.prod(parse_mesh(mesh, 1)) > jax.device_count():
+        pytest.skip(f"the mesh {mesh} needs more devices")
     spec = ModelSpec(dataclasses.replace(SMALL, **sizes or {}), make_mesh(mesh), **options)
     rng = np.random.default_rng(seed)
     params = {
@@ -64,7 +67,8 @@ def plain_logprobs(policy, sequences, temperature=1.0, vocabulary=None):
     """
     decoder = decoder_of(Policy(dataclasses.replace(policy.spec, remat="none"), policy.params))
     attend = lambda q, k, v, _: jax.nn.dot_product_attention(q, k, v, scale=1.0, is_causal=True)  # noqa: E731
-    hidden, _ = decoder(sequences[:, :-1], jnp.arange(sequences.shape[1] - 1), attend)
+    with jax.default_matmul_precision("highest"):  # A GPU would round float32 factors to 11 bits.
+        hidden, _ = decoder(sequences[:, :-1], jnp.arange(sequences.shape[1] - 1), attend)
     logprobs = jax.nn.log_softmax(decoder.logits(hidden)[..., :vocabulary] / temperature)
     chosen = jnp.take_along_axis(logprobs, sequences[:, 1:, None], -1)[..., 0]
     return chosen, -(jnp.exp(logprobs) * logprobs).sum(-1)

@@ -5,8 +5,9 @@ import jax
 import numpy as np
 import pytest
 
+from tests.model.fused import needs_cudnn, stand_in
 from tests.support import SMALL, assert_trees_close, plain_logprobs, repeated, small_policy
-from vpo_jax.model import attention, logprobs
+from vpo_jax.model import attention, backends, cudnn, logprobs
 from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.logprobs import Softmax, continuation_logprobs
 from vpo_jax.model.policy import Policy, decoder_of
@@ -56,16 +57,50 @@ def reference():
         (True, {"remat": "attention"}),
         (True, {"remat": "layer", "mesh": "fsdp=2,tp=2"}),
         (False, {"attention": "splash", "mesh": "fsdp=2,tp=2"}),
+        (False, {"attention": "stand-in"}),
+        (False, {"attention": "stand-in", "remat": "layer", "mesh": "fsdp=2,tp=2"}),
     ],
 )
 def test_shared_prompts_give_the_values_and_gradients_of_repeated_ones(monkeypatch, in_pieces, options):
+    stand_in(monkeypatch)
     if in_pieces:  # Several spans of several blocks, and a head in chunks that do not divide the length.
         monkeypatch.setattr(attention, "_BLOCK", 20)
         monkeypatch.setattr(attention, "_FEW_SCORES", 0)
-        monkeypatch.setattr(logprobs, "_HEAD_LOGITS", 700)
+        monkeypatch.setitem(logprobs._HEAD_LOGITS, jax.default_backend(), 700)
     values, gradient = values_and_gradient(small_policy(**options))
     np.testing.assert_allclose(values, reference()[0], atol=2e-5)
     assert_trees_close(gradient, reference()[1])
+
+
+@needs_cudnn
+def test_cudnn_is_as_close_to_float32_as_the_plain_path_in_bfloat16():
+    def errors(policy):
+        pairs = zip(values_and_gradient(policy), reference(), strict=True)
+        flat = [[np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)]) for tree in pair] for pair in pairs]
+        return np.array([np.linalg.norm(actual - expected) / np.linalg.norm(expected) for actual, expected in flat])
+
+    fused = small_policy(dtype="bfloat16")
+    assert backends.uses_cudnn(fused.spec)
+    assert (errors(fused) < 1.5 * errors(small_policy(dtype="bfloat16", attention="xla"))).all()
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"), [(None, ""), ("joined without gradient", "differs"), ("missing", "RuntimeError: no cuDNN")]
+)
+def test_a_kernel_that_fails_the_comparison_is_not_used_and_that_is_said(monkeypatch, caplog, fault, reason):
+    def missing(*_, **__):
+        raise RuntimeError("no cuDNN")
+
+    def own_gradient(kernel, heads, joint, cotangent):
+        return jax.vjp(lambda *x: kernel(*x)[0], *heads)[1](cotangent)
+
+    stand_in(monkeypatch)
+    if fault == "missing":
+        monkeypatch.setattr(cudnn, "dot_product_attention", missing)
+    elif fault:
+        monkeypatch.setattr(cudnn, "_share_of_gradient", own_gradient)
+    assert backends._cudnn_works.__wrapped__("bfloat16", 2, 8) == (not fault)
+    assert reason in caplog.text and ("not used" in caplog.text) == bool(fault)
 
 
 def test_logprobs_do_not_depend_on_padding_or_neighbours():

@@ -7,45 +7,67 @@ import pytest
 import scipy.special
 import scipy.stats
 
-from tests.support import plain_logprobs, repeated, small_policy
-from vpo_jax.model.logprobs import Softmax
-from vpo_jax.sampling import decoding, engine
+from tests.model.fused import needs_cudnn, stand_in
+from tests.support import SMALL, plain_logprobs, repeated, small_policy
+from vpo_jax.model.decoder import ModelSpec
+from vpo_jax.model.sharding import make_mesh
+from vpo_jax.sampling import decoding, engine, layout
 from vpo_jax.sampling.draw import Distribution, draw
+from vpo_jax.sampling.engine import Engine
 from vpo_jax.sampling.padding import bucket
 from vpo_jax.sampling.protocol import Request, Sampling
 
 STOPS = (0, 5, 9)
-CHAT = types.SimpleNamespace(size=44, stop_ids=STOPS, reply_text=str)
+CHAT = types.SimpleNamespace(stop_ids=STOPS, size=44, reply_text=str)
 SAMPLING = Sampling(temperature=1.3, max_new_tokens=24, cache_tokens=10_000)
 PROMPTS = [np.array(ids) for ids in ([7], [3, 0, 0, 8, 5, 2], list(range(30)), [1, 2, 3])]  # stop ids inside, too
 SEEDS = np.random.default_rng(0).integers(2**32, size=(4, 8, 2), dtype=np.uint32)
 
 
-def sample(policy, prompts, seeds, **changes):
-    sampler, size = engine.Engine(policy, CHAT, dataclasses.replace(SAMPLING, **changes)), seeds.shape[1]
+def sample(policy, prompts=PROMPTS, seeds=SEEDS, **settings):
+    sampler, size = Engine(policy, CHAT, dataclasses.replace(SAMPLING, **settings)), seeds.shape[1]
     sampler.submit([Request(b * size + g, b, prompts[b], seeds[b, g]) for b, g in np.ndindex(seeds.shape[:2])])
-    found = {number: reply for finished in sampler.results() for number, reply in finished.items()}
-    return [[found[b * size + g] for g in range(size)] for b in range(len(prompts))]
+    replies = [pair for finished in sampler.results() for pair in finished.items()]
+    assert len(replies) == len(prompts) * size
+    return [[dict(replies)[b * size + g] for g in range(size)] for b in range(len(prompts))]
 
 
 @pytest.fixture(scope="module")
 def replies():
-    return sample(small_policy(), PROMPTS, SEEDS)
+    return sample(small_policy())
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """For each call of `decode`, its rows and its token steps."""
+    calls, decode = [], decoding.decode
+
+    def counting(policy, shared, cache, before, *rest, **options):
+        cache, after, draws = decode(policy, shared, cache, before, *rest, **options)
+        calls.append((len(before.slots), int(np.subtract(after.lengths, before.lengths).max())))
+        return cache, after, draws
+
+    monkeypatch.setattr(decoding, "decode", counting)
+    return calls
 
 
 def tokens_of(groups):
     return [[reply.token_ids.tolist() for reply in group] for group in groups]
 
 
-def assert_logprobs_match(pairs):
+def with_prompts(groups, prompts=PROMPTS):
+    return [(prompt, reply) for prompt, group in zip(prompts, groups, strict=True) for reply in group]
+
+
+def assert_logprobs_match(pairs, tolerance=2e-5):
     sequences, where = repeated([(context, reply.token_ids) for context, reply in pairs])
     logprobs, entropies = jax.jit(lambda policy: plain_logprobs(policy, sequences, 1.3, 44))(small_policy())
-    np.testing.assert_allclose(np.concatenate([reply.logprobs for _, reply in pairs]), logprobs[where], atol=2e-5)
-    np.testing.assert_allclose([reply.entropy for _, reply in pairs], (entropies * where).sum(1), rtol=1e-5)
+    np.testing.assert_allclose(np.concatenate([x.logprobs for _, x in pairs]), logprobs[where], atol=tolerance)
+    np.testing.assert_allclose([x.entropy for _, x in pairs], (entropies * where).sum(1), rtol=tolerance / 2)
 
 
 def test_cached_logprobs_equal_uncached_ones(replies):
-    assert_logprobs_match([(prompt, reply) for prompt, group in zip(PROMPTS, replies, strict=True) for reply in group])
+    assert_logprobs_match(with_prompts(replies))
 
 
 def test_tail_confidence_equals_that_of_the_whole_sequence_and_changes_no_token(replies, monkeypatch):
@@ -66,11 +88,13 @@ def test_every_stop_id_ends_a_reply_and_no_id_past_the_tokenizer_is_drawn(replie
     assert {reply[-1] for reply in flat if len(reply) < 24} == set(STOPS)
     assert not any(set(reply[:-1]) & set(STOPS) for reply in flat)
     assert max(map(len, flat)) == 24 and max(map(max, flat)) < 44
+    assert all((x.stop == "stop") == (x.token_ids[-1] in STOPS) for _, x in with_prompts(replies))
 
 
 def test_a_reply_depends_only_on_its_prompt_and_seed(replies, monkeypatch):
-    monkeypatch.setattr(engine, "_FIRST_CAPACITY", 16)  # The cache has to grow, too.
-    apart = sample(small_policy(), PROMPTS[::-1], SEEDS[::-1], cache_tokens=1)
+    monkeypatch.setattr(layout, "_FIRST_CAPACITY", 16)  # The cache has to grow, too.
+    monkeypatch.setattr(decoding, "STEPS", 5)  # And a reply takes several calls.
+    apart = sample(small_policy(remat="none"), PROMPTS[::-1], SEEDS[::-1], cache_tokens=1)
     assert tokens_of(apart)[::-1] == tokens_of(replies)
     assert len({tuple(reply) for reply in tokens_of(replies)[0]}) > 5
 
@@ -79,37 +103,86 @@ def test_a_mesh_samples_what_one_device_does(replies):
     assert tokens_of(sample(small_policy("fsdp=2,tp=2"), PROMPTS[:3], SEEDS[:3])) == tokens_of(replies)[:3]
 
 
-def test_finished_rows_leave_the_batch(monkeypatch):
-    work, decode = [], decoding.decode
-
-    def counting(policy, shared, rows, written, *rest, **options):
-        count, before = len(rows.slots), written.lengths.max()
-        rows, written = decode(policy, shared, rows, written, *rest, **options)
-        work.append(count * int(written.lengths.max() - before))
-        return rows, written
-
-    monkeypatch.setattr(decoding, "decode", counting)
-    needed = sum(len(reply) for group in tokens_of(sample(small_policy(), PROMPTS, SEEDS)) for reply in group)
-    assert needed <= sum(work) < min(2 * needed, 32 * 24)
+def test_an_accelerators_layout_samples_the_same_and_holds_whole_layers(replies, monkeypatch):
+    monkeypatch.setattr(ModelSpec, "on_cpu", False)
+    policy = small_policy("fsdp=2,tp=2", remat="layer")
+    assert tokens_of(sample(policy, few_shapes=True)) == tokens_of(replies)
+    weights = decoding.decoding_weights(policy, per_layer=True).params["layers.mlp.up_proj.weight"]
+    assert [x.sharding.shard_shape(x.shape) for x in weights] == [(SMALL.mlp_width // 2, SMALL.width)] * SMALL.layers
 
 
-@pytest.mark.parametrize("cache_tokens", [10_000, 1], ids=["together", "one group at a time"])
-def test_a_growing_chat_is_scored_on_the_context_that_it_was_sampled_from(cache_tokens):
-    sampling = dataclasses.replace(SAMPLING, max_new_tokens=6, cache_tokens=cache_tokens)
-    rng, sampler, pairs = np.random.default_rng(1), engine.Engine(small_policy(), CHAT, sampling), []
-    contexts, turns_left = {i: PROMPTS[1 + i // 4] for i in range(8)}, [2, 3, 3, 2, 2, 2, 2, 4]
-    going_on = range(8)
-    while True:
-        sampler.submit([Request(i, i // 4, contexts[i], SEEDS[turns_left[i] - 1, i], reserve=64) for i in going_on])
-        if not (replies := {i: reply for finished in sampler.results() for i, reply in finished.items()}):
-            break
-        for i, reply in replies.items():
-            pairs.append((contexts[i], reply))
-            contexts[i] = np.concatenate([contexts[i], reply.token_ids, rng.integers(44, size=rng.integers(1, 15))])
-            turns_left[i] -= 1
-        going_on = [i for i in sorted(replies) if turns_left[i]]
-    assert len(pairs) == 20
-    assert_logprobs_match(pairs)
+def test_finished_rows_leave_the_batch(steps):
+    needed = sum(len(reply) for group in tokens_of(sample(small_policy())) for reply in group)
+    assert needed <= sum(rows * count for rows, count in steps) < min(2 * needed, 32 * 24)
+
+
+@pytest.mark.parametrize(("mesh", "cache_tokens", "rows"), [("fsdp=1", 400, 8), ("fsdp=2,tp=2", 200, 8)])
+def test_a_finished_row_takes_the_next_request(replies, monkeypatch, steps, mesh, cache_tokens, rows):
+    policy = small_policy(mesh, attention=stand_in(monkeypatch))
+    prompts, seeds = [prompt for prompt in PROMPTS for _ in range(2)], SEEDS.reshape(8, 4, 2)
+    groups = sample(policy, prompts, seeds, cache_tokens=cache_tokens)
+    assert sum(tokens_of(groups), []) == sum(tokens_of(replies), [])  # noqa: RUF017
+    assert_logprobs_match(with_prompts(groups, prompts))
+    longest = np.reshape([len(x.token_ids) for _, x in with_prompts(replies)], (-1, rows)).max(1)
+    assert {size for size, _ in steps} == {rows} and sum(count for _, count in steps) < 0.8 * longest.sum()
+
+
+def chat(policy, **settings):
+    """Plays eight chats of 1 to 3 turns. Returns each reply with its context."""
+    sampler, pairs = Engine(policy, CHAT, dataclasses.replace(SAMPLING, max_new_tokens=6, **settings)), []
+    contexts, turns = {row: PROMPTS[1 + row // 4] for row in range(8)}, dict.fromkeys(range(8), 0)
+    sampler.submit([Request(row, row // 4, contexts[row], SEEDS[0, row], 30) for row in contexts])
+    while replies := {row: reply for finished in sampler.results() for row, reply in finished.items()}:
+        for row, reply in replies.items():
+            pairs.append((contexts[row], reply))
+            turns[row] += 1
+            if turns[row] < {1: 2, 2: 2, 7: 3}.get(row, 1):
+                added = np.random.default_rng([row, turns[row]]).integers(44, size=3 * row - 2)
+                contexts[row] = np.concatenate([contexts[row], reply.token_ids, added])
+                sampler.submit([Request(row, row, contexts[row], SEEDS[turns[row], row], 30)])
+    assert len(pairs) == 12
+    return pairs
+
+
+@pytest.mark.parametrize(("continuous", "cache_tokens"), [(False, 10_000), (False, 1), (True, 200)])
+def test_a_growing_chat_is_scored_on_the_context_that_it_was_sampled_from(monkeypatch, continuous, cache_tokens):
+    options = {"attention": stand_in(monkeypatch)} if continuous else {}
+    assert_logprobs_match(chat(small_policy(**options), cache_tokens=cache_tokens))
+
+
+@needs_cudnn
+def test_cudnn_samples_from_the_plain_paths_distribution():
+    policy = small_policy(dtype="bfloat16")
+    pairs = with_prompts(sample(policy, cache_tokens=400)) + chat(policy, cache_tokens=200)
+    # Bfloat16 keeps 8 bits, so logits of up to 4 are off by about 0.02 after each of these 4 layers.
+    assert_logprobs_match(pairs, tolerance=0.08)
+
+
+def test_temperature_and_truncation_are_not_compiled():
+    policy, settings = small_policy(), {"prompts": PROMPTS[:1], "seeds": SEEDS[:1, :4]}
+    first = sample(policy, **settings, temperature=0.5, top_k=3, top_p=0.8)
+    compiled = decoding.decode._cache_size()
+    second = sample(policy, **settings, temperature=1.5, top_k=20, top_p=0.95)
+    assert decoding.decode._cache_size() == compiled and tokens_of(first) != tokens_of(second)
+
+
+@pytest.mark.parametrize("cache_tokens", [20_000, 100_000, 250_000, 3_000_000])
+@pytest.mark.parametrize("continuous", [False, True])
+def test_a_layout_stays_within_the_cache(monkeypatch, cache_tokens, continuous):
+    spec = ModelSpec(SMALL, make_mesh("fsdp=1"), attention=stand_in(monkeypatch) if continuous else "xla")
+    shapes = layout.lay_out(spec, cache_tokens, count=128, group=8, places=1024, room=2048)
+    used = shapes.prompts * shapes.places + shapes.rows[0] * 2048
+    assert min(cache_tokens, 128 * 17408) / 2 < used <= cache_tokens and shapes.rows[0] <= 8 * shapes.prompts
+
+
+def test_the_cache_takes_the_free_memory_in_coarse_steps(monkeypatch):
+    policy, token = small_policy(), 2 * SMALL.layers * SMALL.kv_heads * SMALL.head_dim * 4
+
+    def cache_bytes(used):
+        monkeypatch.setattr(layout, "_memory", lambda _: {"bytes_limit": 16 * 2**30, "bytes_in_use": used * 2**30})
+        return layout.free_cache_tokens(policy) * token
+
+    assert cache_bytes(5.2) == cache_bytes(5.7) == 9 * 2**30 and cache_bytes(15.9) == token
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.6)])
@@ -119,8 +192,9 @@ def test_draws_follow_the_distribution(top_k, top_p):
     order = np.argsort(-expected)
     expected[order[top_k or np.searchsorted(np.cumsum(expected[order]), top_p) + 1 :]] = 0
     expected /= expected.sum()
-    keys, distribution = jax.random.split(jax.random.key(0), 20_000), Distribution(Softmax(0.8, 37), top_k, top_p)
-    tokens, logprobs, _ = jax.jit(draw, static_argnums=2)(keys, np.tile(logits, (20_000, 1)), distribution)
+    distribution = Distribution.of(dataclasses.replace(SAMPLING, temperature=0.8, top_k=top_k, top_p=top_p), 37)
+    keys = jax.random.split(jax.random.key(0), 20_000)
+    tokens, logprobs, *_ = jax.jit(draw)(keys, np.tile(logits, (20_000, 1)), distribution)
     counts = np.bincount(tokens, minlength=37)
     assert not counts[expected == 0].any()
     assert scipy.stats.chisquare(counts[expected > 0], 20_000 * expected[expected > 0]).pvalue > 0.001
@@ -129,8 +203,9 @@ def test_draws_follow_the_distribution(top_k, top_p):
 
 def test_temperature_zero_is_greedy():
     logits = np.random.default_rng(0).normal(size=(6, 40)).astype(np.float32)
-    tokens, _, _ = draw(jax.random.split(jax.random.key(0), 6), logits, Distribution(Softmax(0.0, 37)))
-    np.testing.assert_array_equal(tokens, logits[:, :37].argmax(-1))
+    greedy = Distribution.of(dataclasses.replace(SAMPLING, temperature=0.0), 37)
+    drawn = draw(jax.random.split(jax.random.key(0), 6), logits, greedy)
+    np.testing.assert_array_equal(drawn.tokens, logits[:, :37].argmax(-1))
 
 
 def test_buckets_are_few_and_waste_little():

@@ -27,6 +27,8 @@ class Hosts:
 def start(hosts: Hosts | None = None) -> None:
     """Turns on JAX's persistent compilation cache, and joins the other hosts."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would say that torch is missing.
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to have both spellings.
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # It would leave a quarter of a GPU unused.
     import jax
 
     if not jax.config.values["jax_compilation_cache_dir"]:

@@ -4,6 +4,7 @@ A packed row is `[prompt | continuation 1 | continuation 2 | ...]`. A continuati
 earlier tokens of its own continuation. Queries go through in blocks, so that no `[length, length]` scores exist.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,12 +20,33 @@ _SPANS = 4  # A causal span reads only the keys up to its own end. More spans wa
 HIDDEN = -1e30  # the score of a key that is out of sight; finite, so that a row of padding stays finite
 
 
-class Packing(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packing:
     """How B packed rows are laid out: P places for the prompt, then T for the continuations."""
 
-    prompt_mask: jax.Array  # [B, P]
-    starts: jax.Array  # [B, T]: where among the T places each token's continuation begins
-    longest: int  # no continuation is longer
+    lengths: jax.Array  # [B]: of the prompts
+    ends: jax.Array  # [B, G]: where among the T places each continuation ends
+    split: int = dataclasses.field(metadata={"static": True})  # P
+    longest: int = dataclasses.field(metadata={"static": True})  # no continuation is longer
+
+    @property
+    def prompt_mask(self) -> jax.Array:
+        """`[B, P]`."""
+        return jnp.arange(self.split) < self.lengths[:, None]
+
+    def starts(self, places: jax.Array) -> jax.Array:
+        """Where the continuations at these of the T places begin, `[B, places]`. A place left over stands alone."""
+        ends = self.ends[:, None]
+        return jnp.where(places < ends[..., -1], jnp.where(ends <= places[:, None], ends, 0).max(-1), places)
+
+
+class Partial(NamedTuple):
+    """Attention on some of the keys, before it is normalized."""
+
+    peak: jax.Array  # [..., 1]: no score is larger
+    total: jax.Array  # [..., 1]: the sum of exp(score - peak)
+    mixed: jax.Array  # [..., head_dim]: the values, so weighted
 
 
 def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, *, remat: bool = False) -> jax.Array:
@@ -43,10 +65,9 @@ def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, *, remat: bool = 
     return jnp.concatenate(spans, axis=1)
 
 
-def packed_attention(q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing, *, remat: bool) -> jax.Array:
+def packed_attention(q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing, *, remat: bool = False) -> jax.Array:
     """Attention on packed rows `[B, P + T, heads, head_dim]`."""
-    rows, split = packing.prompt_mask.shape
-    length = packing.starts.shape[1]
+    rows, split, length = len(q), packing.split, q.shape[1] - packing.split
     prompt = causal_attention(q[:, :split], k[:, :split], v[:, :split], remat=remat)
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
     block = min(_BLOCK, max(32, 1 << packing.longest.bit_length() - 1), length)
@@ -55,7 +76,7 @@ def packed_attention(q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing,
     def attend(queries: jax.Array, places: jax.Array) -> jax.Array:
         first = jnp.clip(places[-1] + 1 - window, 0, length - window)
         seen = first + jnp.arange(window)
-        own = (jnp.take(packing.starts, places, axis=1, mode="clip")[..., None] <= seen) & (seen <= places[:, None])
+        own = (packing.starts(places)[..., None] <= seen) & (seen <= places[:, None])
         shared = jnp.broadcast_to(packing.prompt_mask[:, None], (rows, block, split))
         keys, values = (
             jnp.concatenate([x[:, :, :split], jax.lax.dynamic_slice_in_dim(x[:, :, split:], first, window, 2)], 2)
@@ -64,6 +85,26 @@ def packed_attention(q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing,
         return _attend(queries, keys, values, jnp.concatenate([shared, own], axis=-1))
 
     return jnp.concatenate([prompt, _in_blocks(attend, q[:, split:], block, split + window, remat)], axis=1)
+
+
+def prefix_attention(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array) -> Partial:
+    """Queries `[B, heads, Q, d]` on the first `lengths` `[B]` of keys `[B, heads, K, d]`."""
+    return partial_attention(q, k, v, jnp.arange(k.shape[2]) < lengths[:, None, None])
+
+
+def partial_attention(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> Partial:
+    """Queries `[B, heads, Q, d]` on keys `[B, heads, K, d]`, where `visible` `[B, Q, K]` allows."""
+    scores = jnp.where(visible[:, None], einsum("bhqd,bhkd->bhqk", q, k, jnp.float32), HIDDEN)
+    peak = scores.max(-1, keepdims=True)
+    odds = jnp.exp(scores - peak)
+    return Partial(peak, odds.sum(-1, keepdims=True), einsum("bhqk,bhkd->bhqd", odds.astype(v.dtype), v, jnp.float32))
+
+
+def join(*parts: Partial) -> jax.Array:
+    """Attention on all the parts' keys together, in float32."""
+    peak = functools.reduce(jnp.maximum, [part.peak for part in parts])
+    total = sum(jnp.exp(part.peak - peak) * part.total for part in parts)
+    return jnp.asarray(sum(jnp.exp(part.peak - peak) * part.mixed for part in parts) / total)
 
 
 def _in_blocks(

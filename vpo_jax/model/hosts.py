@@ -30,7 +30,7 @@ def to_host(array: jax.Array) -> np.ndarray:
     """The whole array, on every process."""
     if array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
-    return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(multihost_utils.process_allgather(array, tiled=True))
 
 
 def on_first_host(action: Callable[[], _Value]) -> _Value:

@@ -5,12 +5,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from vpo_jax.model.attention import HIDDEN, Packing, packed_attention
+from vpo_jax.model import backends
+from vpo_jax.model.attention import HIDDEN, Packing
 from vpo_jax.model.decoder import Decoder
 from vpo_jax.model.sharding import on
 
-_HEAD_LOGITS = 2**27  # logits on a device at a time
-_HEAD_LOGITS_ON_CPU = 2**24
+# Logits on a device at a time. Each chunk reads the whole output table, and adds to its whole gradient.
+_HEAD_LOGITS = {"cpu": 2**24, "tpu": 2**27, "gpu": 2**29}
 
 
 class Softmax(NamedTuple):
@@ -20,8 +21,8 @@ class Softmax(NamedTuple):
     vocabulary: int  # the tokenizer's size; a padded head has more rows
 
     def scale(self, logits: jax.Array) -> jax.Array:
-        if self.vocabulary < logits.shape[-1]:
-            logits = jnp.where(jnp.arange(logits.shape[-1]) < self.vocabulary, logits, HIDDEN)
+        if self.vocabulary < logits.shape[-1]:  # A loop over chunks would hold a `where`'s constants at full size.
+            logits += jnp.where(jnp.arange(logits.shape[-1]) < self.vocabulary, 0, HIDDEN)
         return logits / (self.temperature or 1.0)
 
 
@@ -31,10 +32,6 @@ class Prompts(NamedTuple):
     tokens: jax.Array  # [B, P], padded on the right
     lengths: jax.Array  # [B]
     last: jax.Array  # [B]
-
-    @property
-    def mask(self) -> jax.Array:
-        return jnp.arange(self.tokens.shape[1]) < self.lengths[:, None]
 
 
 def continuation_logprobs(
@@ -48,20 +45,15 @@ def continuation_logprobs(
     split = prompts.tokens.shape[1]
     ends = jnp.cumsum(lengths, axis=1)
     places = jnp.arange(packed)
+    packing = Packing(prompts.lengths, ends, split, longest)
     owner = (places[:, None] >= ends[:, None]).sum(-1)  # [B, T]; G for the places left over
-    starts = jnp.where(owner < group, jnp.take_along_axis(ends - lengths, owner, 1, mode="clip"), places)
-    offsets = places - starts
+    offsets = places - packing.starts(places)
     targets = jnp.take_along_axis(tokens.reshape(rows, -1), owner * longest + offsets, 1, mode="clip")
     targets = jnp.where(owner < group, targets, 0)
     inputs = jnp.where(offsets == 0, prompts.last[:, None], jnp.roll(targets, 1, axis=1))
-    packing = Packing(prompts.mask, starts, longest)
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, _: None) -> jax.Array:
-        if decoder.spec.attention == "splash":
-            from vpo_jax.model.fused_attention import splash_attention
-
-            return splash_attention(q, k, v, packing, decoder.spec.mesh)
-        return packed_attention(q, k, v, packing, remat=decoder.spec.remat != "none")
+        return backends.packed_attention(decoder.spec, q, k, v, packing)
 
     positions = [jnp.broadcast_to(jnp.arange(split), (rows, split)), prompts.lengths[:, None] + offsets]
     hidden, _ = decoder(jnp.concatenate([prompts.tokens, inputs], 1), jnp.concatenate(positions, 1), attend)
@@ -87,8 +79,8 @@ def _chunked_head(decoder: Decoder, hidden: jax.Array, targets: jax.Array, softm
         chosen = jnp.where(jnp.arange(logits.shape[-1]) == chunk[1][..., None], logits, 0).sum(-1)
         return [chosen - jnp.log(total), jnp.log(total) - (odds * logits).sum(-1) / total]
 
-    most = (_HEAD_LOGITS_ON_CPU if decoder.spec.on_cpu else _HEAD_LOGITS) * mesh.size
-    count = min(-(-targets.size * decoder.spec.architecture.vocab_size // most), length)
+    maximum = _HEAD_LOGITS[decoder.spec.platform] * mesh.size
+    count = min(-(-targets.size * decoder.spec.architecture.vocab_size // maximum), length)
     if count == 1:
         return head((hidden, targets))
 

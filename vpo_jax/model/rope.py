@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from vpo_jax.types import Record
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -20,7 +21,7 @@ class Rope:
     gain: float = 1.0
 
     @classmethod
-    def from_parameters(cls, parameters: Mapping[str, Any], head_dim: int, context: int) -> Self:
+    def from_parameters(cls, parameters: Record, head_dim: int, context: int) -> Self:
         """From a config's `rope_parameters`. Every scaling slows some share of each frequency by `factor`."""
         kind, theta = parameters.get("rope_type", "default"), parameters["rope_theta"]
         original = parameters.get("original_max_position_embeddings") or context
@@ -46,7 +47,7 @@ def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
-def _yarn_ramp(parameters: Mapping[str, Any], head_dim: int, original: int) -> np.ndarray:
+def _yarn_ramp(parameters: Record, head_dim: int, original: int) -> np.ndarray:
     def pair_that_turns(times: float) -> float:
         return head_dim / 2 * math.log(original / (times * math.tau), parameters["rope_theta"])
 
@@ -57,7 +58,7 @@ def _yarn_ramp(parameters: Mapping[str, Any], head_dim: int, original: int) -> n
     return np.clip((np.arange(head_dim // 2) - low) / (high - low or 1e-3), 0, 1)
 
 
-def _yarn_gain(parameters: Mapping[str, Any], factor: float) -> float:
+def _yarn_gain(parameters: Record, factor: float) -> float:
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 

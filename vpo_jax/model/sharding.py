@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -30,7 +30,7 @@ def parse_mesh(text: str, device_count: int) -> tuple[int, int]:
     return sizes.get("fsdp", max(device_count // tp, 1)), tp
 
 
-def make_mesh(text: str = "", devices: Sequence[Any] | None = None) -> Mesh:
+def make_mesh(text: str = "", devices: Sequence[jax.Device] | None = None) -> Mesh:
     """The mesh that `text` describes."""
     devices = jax.devices() if devices is None else devices
     shape = parse_mesh(text, len(devices))
@@ -53,5 +53,6 @@ def on(mesh: Mesh, *axes: str | tuple[str, ...] | None) -> NamedSharding:
 def place(tree: _Tree, sharding: NamedSharding) -> _Tree:
     """Puts host arrays that every process holds alike on the mesh. Each process copies only its own shards."""
     if sharding.is_fully_addressable:
-        return jax.device_put(tree, sharding)
-    return jax.tree.map(lambda x: jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__), tree)
+        return cast(_Tree, jax.device_put(tree, sharding))
+    whole = jax.tree.map(np.asarray, tree)
+    return cast(_Tree, jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), whole))

@@ -49,7 +49,7 @@ class Settings(Checked):
 
     Machine:
       mesh: How the devices are arranged, as in fsdp=2,tp=2. By default all of them are on fsdp.
-      cache_tokens: How many tokens the sampler's cache holds on each fsdp shard. Lower it to save memory.
+      cache_tokens: How many tokens the sampler's cache holds on each fsdp shard. auto fills the free memory.
       workers: How many processes run the verifier. The default is the number of CPUs, up to 16.
     """
 
@@ -65,7 +65,7 @@ class Settings(Checked):
     max_context_tokens: Annotated[int, Range(2)] | None = None
     thinking: bool | None = None
     mesh: str = ""
-    cache_tokens: Count = 65536
+    cache_tokens: Count | Literal["auto"] = 65536
     workers: Count | None = None
 
 
@@ -132,7 +132,7 @@ class TrainConfig(MethodFlags, Settings):
       micro_batch_tokens: How many tokens go through a backward pass at once, on each fsdp shard. The default is 8192,
         or about 2048 on a CPU. It changes the memory needed, and not the gradient.
       remat: What the backward pass computes again, to save memory.
-      attention: How attention is computed. splash is JAX's fused TPU kernel.
+      attention: How attention is computed. auto is cuDNN on a GPU and xla elsewhere. splash is JAX's TPU kernel.
     """
 
     __doc__ = (__doc__ or "").replace("{methods}", " ".join(METHODS))
@@ -188,7 +188,7 @@ class TrainConfig(MethodFlags, Settings):
     dtype: Dtype = "float32"
     micro_batch_tokens: Count | None = None
     remat: Literal["none", "attention", "layer"] = "attention"
-    attention: Literal["xla", "splash"] = "xla"
+    attention: Literal["xla", "splash", "auto"] = "xla"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,6 +1,7 @@
 """`--dry_run`: compiles a step from shapes alone, and reports the memory that it needs on each device."""
 
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from jax.sharding import Mesh
 from vpo_jax.errors import UserError, import_extra
 from vpo_jax.model.architecture import Architecture
 from vpo_jax.model.decoder import abstract_params, used_as
+from vpo_jax.model.logprobs import Softmax
 from vpo_jax.model.policy import Policy, is_adapter, without_adapters
 from vpo_jax.model.sharding import make_mesh, on
 from vpo_jax.run import presets
@@ -21,8 +23,10 @@ from vpo_jax.run.loading import ModelSource
 from vpo_jax.run.plan import Plan, make_plan
 from vpo_jax.sampling import decoding
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.sampling.engine import batch_size, blank_replies, distribution_of
-from vpo_jax.sampling.padding import pad_prompts, prompt_bucket
+from vpo_jax.sampling.draw import Distribution
+from vpo_jax.sampling.layout import Layout, free_cache_tokens, lay_out, needs_copy, weights_per_layer
+from vpo_jax.sampling.padding import prompt_bucket
+from vpo_jax.sampling.protocol import Sampling
 from vpo_jax.tasks.records import open_records
 from vpo_jax.training import update
 from vpo_jax.training.batching import Row, pack
@@ -88,31 +92,49 @@ def programs(plan: Plan, architecture: Architecture, prompt_tokens: int) -> dict
     kept = None if rank else reference  # The frozen base is counted with the policy.
 
     group, length, prompt = step.setup.group_size, step.setup.max_new_tokens, np.zeros(prompt_tokens, np.int32)
-    distribution = distribution_of(step.sampling, 2**31)
-    size = batch_size(step.sampling, step.setup.prompts_per_step, prompt_bucket(prompt) + group * length, shards)
-    prompts = _abstract(pad_prompts([prompt], size), mesh, "fsdp")
-    prefill = Program(decoding.prefill, (policy, prompts), {"group": group, "capacity": length}, (moments, kept))
-    written = blank_replies(np.ones(size * group, bool), length)
-    inputs = written, np.zeros((size * group, 2), np.uint32), np.zeros(spec.architecture.vocab_size, bool), np.int32(0)
-    opened = decoding.abstract_start(policy, prompts, group=group, capacity=length)
-    options = {"distribution": distribution, "in_step": True}
+    cache_tokens = step.sampling.cache_tokens
+    if cache_tokens == "auto":
+        cache_tokens = free_cache_tokens(policy, _bytes_per_device((policy, moments, kept)))
+    sizes = {"count": step.setup.prompts_per_step, "group": group, "places": prompt_bucket(prompt), "room": length}
+    sampling = _sampling_programs(policy, lay_out(spec, cache_tokens, **sizes), step.sampling, (moments, kept))
 
     reply = np.zeros(length, np.int32)
     count = min(step.batching.prompts_per_step, step.batching.minibatch_prompts)
     rows = [Row(prompt + b, False, reply, reply, reply, reply) for b in range(count) for _ in range(group)]
     batch, packed = next(pack(rows, step.batching, shards))
     summed = params if (batch.lengths > 0).sum() < len(rows) else None  # the earlier micro-batches' gradient
-    learning = {"packed": packed, "softmax": distribution.softmax, "loss": step.loss}
+    learning = {"packed": packed, "softmax": Softmax(step.sampling.temperature, 2**31), "loss": step.loss}
     frozen = {name: x for name, x in shapes.items() if name not in params}
     rate = _abstract(np.float32(0), mesh)
     return {
-        "prefill": prefill,
-        "decode": Program(decoding.decode, (policy, *opened, *_abstract(inputs, mesh)), options, (moments, kept)),
+        **sampling,
         "gradient": Program(
             update.gradient, (policy, reference, _abstract(batch, mesh, "fsdp")), learning, (moments, summed)
         ),
         "optimizer": Program(
             update.apply, (params, moments, params, rate), {"optimizer": step.optimizer.transformation}, (frozen, kept)
+        ),
+    }
+
+
+def _sampling_programs(policy: Policy, layout: Layout, sampling: Sampling, beside: Tree) -> dict[str, Program]:
+    spec, mesh, count = policy.spec, policy.spec.mesh, layout.rows[0]
+    cache = functools.partial(decoding.abstract_cache, spec, per_layer=layout.per_layer)
+    shared = decoding.Shared(_abstract(np.zeros(layout.prompts, np.int32), mesh), cache(layout.prompts, layout.places))
+    own = cache(count, max(layout.capacity, sampling.max_new_tokens))
+    copied = needs_copy(policy)
+    weights = decoding.abstract_weights(spec, per_layer=weights_per_layer(spec)) if copied else policy
+
+    ids, vocabulary = np.zeros(count, np.int32), spec.architecture.vocab_size
+    rows = decoding.Rows._make([ids, ids > 0, ids, ids, ids, np.zeros((count, 2), np.uint32)])
+    inputs = _abstract((rows, Distribution.of(sampling, vocabulary), np.zeros(vocabulary, bool), ids[0], ids[0]), mesh)
+    options: dict[str, object] = {"group": layout.group, "in_step": not layout.continuous}
+    tokens = _abstract(np.zeros((layout.prefilled, layout.places), np.int32), mesh, "fsdp")
+    held = weights if copied else None, (shared, own) if layout.per_layer else None
+    return {
+        "prefill": Program(decoding.prefill, (policy, tokens), {}, (beside, held)),
+        "decode": Program(
+            decoding.decode, (weights, shared, own, *inputs), options, (beside, policy if copied else None)
         ),
     }
 

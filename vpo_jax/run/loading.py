@@ -31,7 +31,7 @@ class ModelPlan:
     dtype: str
     thinking: bool = False
     remat: str = "attention"
-    attention: str = "xla"
+    attention: str = "auto"
     lora_rank: int = 0  # of new adapters
     lora_alpha: float | None = None
     warm_start_steps: int | None = None

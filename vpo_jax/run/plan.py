@@ -100,7 +100,12 @@ def make_plan(
     passes = config.epochs and math.ceil(config.epochs * len(records) / values["prompts_per_step"])
     values = fill(presets.with_lengths(values, task, context), steps=passes or 100)
     if config.attention == "splash" and platform == "gpu":
-        raise UserError("splash is a TPU kernel, which a GPU could only interpret. Leave out --attention.")
+        raise UserError("splash is a TPU kernel, which a GPU could only interpret. Use --attention=auto.")
+    slower = [
+        f"--{name}={value}" for name, value in presets.FOR_GPUS.items() if values[name] == getattr(TrainConfig, name)
+    ]
+    if platform == "gpu" and slower and not task.small:
+        _log.warning("On a GPU, a step is several times as fast with %s.", " ".join(slower))
 
     for name, needed in _READ_ONLY_WITH.items():
         if getattr(config, name) != getattr(TrainConfig, name) and not getattr(config, needed):

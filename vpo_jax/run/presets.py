@@ -13,6 +13,7 @@ from vpo_jax.types import Json, Record
 
 TINY, TINY_CONTEXT = "tiny", 8192
 
+FOR_GPUS = {"dtype": "bfloat16", "attention": "auto", "cache_tokens": "auto"}
 _STANDARD = {"prompts_per_step": 128, "learning_rate": 1e-6, "kl_coef": 1e-3, "eval_temperature": 0.7}
 _SMALL = {"prompts_per_step": 16, "learning_rate": 2e-4, "kl_coef": 0.0, "eval_temperature": 1.0}
 

@@ -1,7 +1,7 @@
 """The sampler's compiled parts: prefill each prompt once, then decode the rows that are still going.
 
-B prompts have G rollouts each. The prompts' keys and values stay as they are. The R rows that are decoded each know
-their slot among the B × G, so that finished ones can leave, and each has a cache of its own C tokens.
+B prompts have G slots each. The R rows that are decoded each know their slot among the B × G, so that a finished one
+can leave or take another, and each has a cache of its own C tokens. Only the caches stay on the devices between calls.
 """
 
 import functools
@@ -11,151 +11,179 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from vpo_jax.model.attention import HIDDEN, causal_attention
-from vpo_jax.model.decoder import Decoder, KeysValues, bind, einsum, used_as
-from vpo_jax.model.logprobs import Prompts
+from vpo_jax.model import backends
+from vpo_jax.model.attention import Partial, join, partial_attention
+from vpo_jax.model.decoder import KeysValues, ModelSpec, abstract_params, used_as
 from vpo_jax.model.policy import Policy, decoder_of
 from vpo_jax.model.sharding import on
-from vpo_jax.sampling.draw import Distribution, confidence, draw
+from vpo_jax.sampling.draw import Distribution, Drawn, draw
+from vpo_jax.types import Tree
+
+STEPS = 64  # in one call of `decode`, at most
 
 
 class Shared(NamedTuple):
     """What a prompt's rows have in common."""
 
-    prompts: Prompts
+    lengths: jax.Array  # [B]
     cache: KeysValues  # [layers, B, kv_heads, P, head_dim]
 
 
 class Rows(NamedTuple):
-    """The rows in the decode batch."""
+    """The rows in the decode batch. If there are B × G of them, each stands in its own slot."""
 
-    slots: jax.Array  # [R]: prompt × G + rollout
+    slots: jax.Array  # [R]: prompt × G + rollout, or B × G for none
+    live: jax.Array  # [R]: its reply is still going
     last: jax.Array  # [R]: the token to feed next
-    filled: jax.Array  # [R]: tokens in the cache
-    cache: KeysValues  # [layers, R, kv_heads, C, head_dim]
+    filled: jax.Array  # [R]: tokens in its cache
+    lengths: jax.Array  # [R]: tokens in its reply
+    seeds: jax.Array  # [R, 2]
 
 
-class Written(NamedTuple):
-    """The replies so far, by slot."""
+def abstract_weights(spec: ModelSpec, *, per_layer: bool) -> Policy:
+    """The weights as decoding reads them: in the type of the arithmetic.
 
-    live: jax.Array  # [B × G]: still going
-    tokens: jax.Array  # [B × G, L]
-    logprobs: jax.Array  # [B × G, L]
-    entropies: jax.Array  # [B × G]: summed over the tokens
-    lengths: jax.Array  # [B × G]
-    confidences: jax.Array | None = None  # [B × G, L], if they are asked for
-
-
-@functools.partial(jax.jit, static_argnames=("group", "capacity"))
-def prefill(policy: Policy, prompts: Prompts, *, group: int, capacity: int) -> tuple[Shared, Rows]:
-    """Computes each prompt once, and opens `group` empty rows on it."""
-    places = jnp.arange(prompts.tokens.shape[1])
-    _, (k, v) = decoder_of(policy)(prompts.tokens, places, lambda q, k, v, _: causal_attention(q, k, v))
-    layers, count, _, kv_heads, dim = k.shape
-    slots = jnp.arange(count * group)
-    empty = jnp.zeros((layers, slots.size, kv_heads, capacity, dim), k.dtype)
-    rows = Rows(slots, jnp.repeat(prompts.last, group), jnp.zeros_like(slots), (empty, empty))
-    return Shared(prompts, _lay_cache(policy, (k.swapaxes(2, 3), v.swapaxes(2, 3)))), _lay(policy, rows)
+    If `per_layer`, they are in lists of layers, and whole along `fsdp`. Then no token step has to copy a layer out of
+    the stack, or gather it from other devices.
+    """
+    params = dict[str, Tree]()
+    for name, like in abstract_params(spec).items():
+        listed = per_layer and name.startswith("layers.")
+        axes = [None if per_layer and axis == "fsdp" else axis for axis in like.sharding.spec]
+        one = jax.ShapeDtypeStruct(like.shape[listed:], used_as(name, spec), sharding=on(spec.mesh, *axes[listed:]))
+        params[name] = [one] * like.shape[0] if listed else one
+    return Policy(spec, params)
 
 
-def abstract_start(policy: Policy, prompts: Prompts, *, group: int, capacity: int) -> tuple[Shared, Rows]:
-    """The shapes and shardings of what `prefill` returns."""
+@functools.partial(jax.jit, static_argnames="per_layer")
+def decoding_weights(policy: Policy, *, per_layer: bool) -> Policy:
+    """A copy of the policy, as `abstract_weights` describes it."""
+    shapes: Tree = abstract_weights(policy.spec, per_layer=per_layer).params
+    params = {name: list(x) if isinstance(shapes[name], list) else x for name, x in policy.params.items()}
 
-    def lay(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        return x.update(sharding=_cache_sharding(policy) if x.ndim == 5 else on(policy.spec.mesh, "fsdp"))
+    def convert(x: jax.Array, like: jax.ShapeDtypeStruct) -> Tree:
+        return jax.lax.with_sharding_constraint(x.astype(like.dtype), like.sharding)
 
-    return jax.tree.map(lay, prefill.eval_shape(policy, prompts, group=group, capacity=capacity))
+    return Policy(policy.spec, jax.tree.map(convert, params, shapes))
 
 
-@functools.partial(jax.jit, static_argnames=("distribution", "in_step"), donate_argnames="rows")
+def abstract_cache(spec: ModelSpec, count: int, capacity: int, *, per_layer: bool) -> KeysValues:
+    """The shapes and shardings of a cache for `count` prompts or rows."""
+    layers, kv_heads, head_dim = spec.architecture.layers, spec.architecture.kv_heads, spec.architecture.head_dim
+    shape = (layers, count, kv_heads, capacity, head_dim)[per_layer:]
+    like = jax.ShapeDtypeStruct(shape, spec.dtype, sharding=_cache_sharding(spec, len(shape)))
+    return ([like] * layers,) * 2 if per_layer else (like, like)
+
+
+@jax.jit
+def prefill(policy: Policy, tokens: jax.Array) -> KeysValues:
+    """The keys and values `[layers, N, kv_heads, P, head_dim]` of prompts `[N, P]`, which are padded on the right."""
+    spec, places = policy.spec, jnp.arange(tokens.shape[1])
+    _, (k, v) = decoder_of(policy)(tokens, places, lambda q, k, v, _: backends.causal_attention(spec, q, k, v))
+    return _constrain(spec, (k.swapaxes(2, 3), v.swapaxes(2, 3)))
+
+
+@functools.partial(jax.jit, static_argnames="spec", donate_argnames="cache")
+def store(spec: ModelSpec, cache: KeysValues, prefilled: KeysValues, places: jax.Array) -> KeysValues:
+    """Puts N prefilled prompts into these `places` `[N]` of a per-layer cache. Those out of range are left out."""
+    k, v = (
+        [layer.at[places, :, : new.shape[3]].set(new[i], mode="drop") for i, layer in enumerate(layers)]
+        for layers, new in zip(cache, prefilled, strict=True)
+    )
+    return _constrain(spec, (k, v))
+
+
+@functools.partial(jax.jit, static_argnames=("group", "in_step"), donate_argnames="cache")
 def decode(
     policy: Policy,
     shared: Shared,
+    cache: KeysValues,
     rows: Rows,
-    written: Written,
-    seeds: jax.Array,
+    distribution: Distribution,
     stops: jax.Array,
+    limit: jax.Array,
     until: jax.Array,
     *,
-    distribution: Distribution,
+    group: int,
     in_step: bool,
-) -> tuple[Rows, Written]:
-    """Samples until at most `until` rows are live, or a live row's cache is full.
+) -> tuple[KeysValues, Rows, Drawn]:
+    """Samples until at most `until` rows are live, or a live row's cache is full. Returns the draws `[STEPS, R]`.
 
-    `seeds` is `[B × G, 2]`, and `stops` `[V]` marks the ids that end a reply. `in_step` says that all live rows hold
-    equally many tokens, and that finished ones will not be read again.
+    `stops` `[V]` marks the ids that end a reply, and no reply gets more than `limit` tokens. `in_step` says that all
+    live rows hold equally many tokens, and that finished ones will not be read again.
     """
-    decoder = bind(policy.spec, {name: x.astype(used_as(name, policy.spec)) for name, x in policy.params.items()})
-    slot_count, length = written.tokens.shape
-    keys = jax.random.wrap_key_data(seeds[rows.slots], impl="threefry2x32")
+    decoder, capacity = decoder_of(policy), jax.tree.leaves(cache)[0].shape[-2]
+    keys = jax.random.wrap_key_data(rows.seeds, impl="threefry2x32")
+    State = tuple[jax.Array, KeysValues, Rows, Drawn]
 
-    def going(state: tuple[Rows, Written]) -> jax.Array:
-        rows, live = state[0], state[1].live[state[0].slots]
-        return (live.sum() > until) & ~(live & (rows.filled == rows.cache[0].shape[3])).any()
+    def going(state: State) -> jax.Array:
+        t, _, rows, _ = state
+        return jnp.logical_and(t < STEPS, (rows.live.sum() > until) & ~(rows.live & (rows.filled == capacity)).any())
 
-    def step(state: tuple[Rows, Written]) -> tuple[Rows, Written]:
-        rows, written = state
-        live, t = written.live[rows.slots], written.lengths[rows.slots]
-        hidden, rows = _feed(decoder, shared, rows, rows.last[:, None], live.astype(jnp.int32), slot_count, in_step)
-        logits = decoder.logits(hidden[:, 0])
-        tokens, logprobs, entropies = draw(jax.vmap(jax.random.fold_in)(keys, t), logits, distribution)
-        where = jnp.where(live, rows.slots, slot_count)  # A finished row writes out of range, which is dropped.
-        if (confidences := written.confidences) is not None:
-            confidences = confidences.at[where, t].set(confidence(logits, distribution.softmax.vocabulary), mode="drop")
-        written = Written(
-            written.live.at[where].set(~stops[tokens] & (t + 1 < length), mode="drop"),
-            written.tokens.at[where, t].set(tokens, mode="drop"),
-            written.logprobs.at[where, t].set(logprobs, mode="drop"),
-            written.entropies.at[where].add(entropies, mode="drop"),
-            written.lengths.at[where].add(1, mode="drop"),
-            confidences,
+    def step(state: State) -> State:
+        t, cache, rows, draws = state
+        hidden, cache = _feed(policy, shared, cache, rows, rows.last[:, None], group, in_step)
+        drawn = draw(jax.vmap(jax.random.fold_in)(keys, rows.lengths), decoder.logits(hidden[:, 0]), distribution)
+        rows = rows._replace(
+            live=rows.live & ~stops[drawn.tokens] & (rows.lengths + 1 < limit),
+            last=jnp.where(rows.live, drawn.tokens, rows.last),
+            filled=rows.filled + rows.live,
+            lengths=rows.lengths + rows.live,
         )
-        return _lay(policy, rows._replace(last=jnp.where(live, tokens, rows.last))), written
+        write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=t, axis=0)
+        return t + 1, cache, rows, jax.tree.map(write, draws, drawn)
 
-    rows, written = jax.lax.while_loop(going, step, (rows, written))
-    return _lay(policy, rows), jax.lax.with_sharding_constraint(written, on(policy.spec.mesh))  # Every host reads it.
-
-
-@functools.partial(jax.jit, donate_argnames="rows")
-def listen(policy: Policy, shared: Shared, rows: Rows, tokens: jax.Array, counts: jax.Array) -> Rows:
-    """Appends `counts` `[B × G]` of `tokens` `[B × G, T]` to each row. Nothing earlier is computed again."""
-    heard = jnp.concatenate([rows.last[:, None], tokens[rows.slots]], axis=1)
-    _, rows = _feed(decoder_of(policy), shared, rows, heard[:, :-1], counts[rows.slots], len(counts), False)
-    return _lay(policy, rows._replace(last=heard[jnp.arange(len(heard)), counts[rows.slots]]))
+    blank = jnp.zeros((STEPS, len(keys)), jnp.float32)
+    draws = Drawn(blank.astype(jnp.int32), blank, blank, blank if distribution.confidence else None)
+    _, cache, rows, draws = jax.lax.while_loop(going, step, (jnp.int32(0), cache, rows, draws))
+    rows, draws = jax.lax.with_sharding_constraint((rows, draws), on(policy.spec.mesh))  # Every host reads them.
+    return _constrain(policy.spec, cache), rows, draws
 
 
-@functools.partial(jax.jit, static_argnames=("count", "capacity"))
-def resize(policy: Policy, rows: Rows, live: jax.Array, *, count: int, capacity: int) -> Rows:
-    """`count` rows with room for `capacity` tokens. Those whose slots are `live` `[B × G]` are among them."""
-    kept = slice(None) if count == len(rows.slots) else jnp.argsort(~live[rows.slots])[:count]
-    room = [(0, 0), (0, 0), (0, 0), (0, capacity - rows.cache[0].shape[3]), (0, 0)]
-    k, v = (jnp.pad(x[:, kept], room) for x in rows.cache)
-    return _lay(policy, Rows(rows.slots[kept], rows.last[kept], rows.filled[kept], (k, v)))
+@functools.partial(jax.jit, static_argnames="group", donate_argnames="cache")
+def extend(
+    policy: Policy, shared: Shared, cache: KeysValues, rows: Rows, tokens: jax.Array, *, group: int
+) -> KeysValues:
+    """Writes `tokens` `[R, T]` into each row's cache, after those it holds. Nothing earlier is computed again."""
+    return _feed(policy, shared, cache, rows, tokens, group, False)[1]
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "capacity"))
+def resize(spec: ModelSpec, array: jax.Array, kept: jax.Array | None, *, capacity: int) -> jax.Array:
+    """The `kept` rows, or all, of one array of a cache, with room for `capacity` tokens."""
+    array = array if kept is None else array[..., kept, :, :, :]
+    array = jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, capacity - array.shape[-2]), (0, 0)])
+    return jnp.asarray(jax.lax.with_sharding_constraint(array, _cache_sharding(spec, array.ndim)))
 
 
 def _feed(
-    decoder: Decoder, shared: Shared, rows: Rows, tokens: jax.Array, counts: jax.Array, slot_count: int, in_step: bool
-) -> tuple[jax.Array, Rows]:
-    """Runs `tokens` `[R, T]` through the decoder, and keeps the first `counts` `[R]` in each row's cache."""
+    policy: Policy, shared: Shared, cache: KeysValues, rows: Rows, tokens: jax.Array, group: int, in_step: bool
+) -> tuple[jax.Array, KeysValues]:
+    """Runs `tokens` `[R, T]` through the decoder, and writes their keys and values after those that each row holds."""
     places = rows.filled[:, None] + jnp.arange(tokens.shape[1])
-    before = shared.prompts.lengths[rows.slots // (slot_count // len(shared.prompts.lengths))]
-    attend = functools.partial(_attend, shared.prompts.mask, rows, slot_count)
-    hidden, new = decoder(tokens, before[:, None] + places, attend, (shared.cache, rows.cache))
+    positions = jnp.take(shared.lengths, rows.slots // group, mode="clip")[:, None] + places
+    # The row in each slot. A prompt or a row that is not live counts as empty, so that a fused kernel skips it.
+    count, slots = len(tokens), jnp.where(rows.live, rows.slots, len(shared.lengths) * group)
+    owners = jnp.full(len(shared.lengths) * group, count).at[slots].set(jnp.arange(count), mode="drop")
+    lengths = shared.lengths * (owners < count).reshape(-1, group).any(1), rows.filled * rows.live
+    attend = functools.partial(_attend, policy.spec, rows.slots, owners, lengths)
+    # The barrier puts the writes after every read, so that they can be made in place.
+    hidden, new = jax.lax.optimization_barrier(decoder_of(policy)(tokens, positions, attend, (shared.cache, cache)))
 
-    def write(cache: jax.Array, x: jax.Array) -> jax.Array:
+    def write(array: jax.Array, x: jax.Array) -> jax.Array:
         if in_step:
-            return jax.lax.dynamic_update_slice_in_dim(cache, x.swapaxes(2, 3), rows.filled.max(), 3)
-        layer, row, head, _ = jnp.indices((*cache.shape[:3], 1), sparse=True)  # Indexed in order, it is not copied.
-        return cache.at[layer, row, head, places[:, None]].set(x.swapaxes(2, 3), mode="drop", unique_indices=True)
+            return jax.lax.dynamic_update_slice_in_dim(array, x.swapaxes(-2, -3), rows.filled.max(), array.ndim - 2)
+        *leading, _ = jnp.indices((*array.shape[:-2], 1), sparse=True)  # Indexed in order, it is not copied.
+        return array.at[*leading, places[:, None]].set(x.swapaxes(-2, -3), mode="drop", unique_indices=True)
 
-    k, v = map(write, rows.cache, new)
-    return hidden, rows._replace(filled=rows.filled + counts, cache=(k, v))
+    return hidden, _constrain(policy.spec, jax.tree.map(write, cache, new))
 
 
 def _attend(
-    prompt_mask: jax.Array,
-    rows: Rows,
-    slot_count: int,
+    spec: ModelSpec,
+    slots: jax.Array,
+    owners: jax.Array,
+    lengths: tuple[jax.Array, jax.Array],
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -165,43 +193,30 @@ def _attend(
     count, length, kv_heads, dim = k.shape
     grouped = q.reshape(count, length, kv_heads, -1, dim).swapaxes(1, 2).reshape(count, kv_heads, -1, dim)
 
-    # All of a prompt's rows read its keys in one product. Until rows have left, each stands in its own slot.
-    whole = count == slot_count
-    by_slot = grouped if whole else jnp.zeros((slot_count, *grouped.shape[1:]), q.dtype).at[rows.slots].set(grouped)
-    by_prompt = by_slot.reshape(len(prompt_mask), -1, *grouped.shape[1:]).swapaxes(1, 2)
-    shared = _partial_softmax(by_prompt.reshape(*by_prompt.shape[:2], -1, dim), *memory[0], prompt_mask[:, None])
-    shared = [x.reshape(*by_prompt.shape[:4], -1).swapaxes(1, 2).reshape(*by_slot.shape[:3], -1) for x in shared]
+    # All of a prompt's rows read its keys in one product.
+    in_place = count == len(owners)
+    by_slot = grouped if in_place else jnp.take(grouped, owners, axis=0, mode="clip")
+    by_prompt = by_slot.reshape(len(lengths[0]), -1, *grouped.shape[1:]).swapaxes(1, 2)
+    shared = backends.prefix_attention(spec, by_prompt.reshape(*by_prompt.shape[:2], -1, dim), *memory[0], lengths[0])
 
-    cached = jnp.arange(memory[1][0].shape[2]) < rows.filled[:, None, None]
+    def by_row(x: jax.Array) -> jax.Array:
+        x = x.reshape(*by_prompt.shape[:4], -1).swapaxes(1, 2).reshape(*by_slot.shape[:3], -1)
+        return x if in_place else jnp.take(x, slots, axis=0, mode="clip")
+
     causal = jnp.repeat(jnp.tri(length, dtype=bool), grouped.shape[2] // length, axis=0)[None]
-    parts = [
-        shared if whole else [x[rows.slots] for x in shared],
-        _partial_softmax(grouped, *memory[1], cached),
-        _partial_softmax(grouped, k.swapaxes(1, 2), v.swapaxes(1, 2), causal),
-    ]
-    highest = functools.reduce(jnp.maximum, [peak for peak, _, _ in parts])
-    total = sum(jnp.exp(peak - highest) * total for peak, total, _ in parts)
-    mixed = jnp.asarray(sum(jnp.exp(peak - highest) * mixed for peak, _, mixed in parts) / total, q.dtype)
-    return mixed.reshape(count, kv_heads, length, -1, dim).swapaxes(1, 2).reshape(q.shape)
+    mixed = join(
+        Partial(*map(by_row, shared)),
+        backends.prefix_attention(spec, grouped, *memory[1], lengths[1]),
+        partial_attention(grouped, k.swapaxes(1, 2), v.swapaxes(1, 2), causal),
+    )
+    return mixed.astype(q.dtype).reshape(count, kv_heads, length, -1, dim).swapaxes(1, 2).reshape(q.shape)
 
 
-def _partial_softmax(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> list[jax.Array]:
-    """The largest score, the sum of exponentials under it, and the values so weighted."""
-    scores = jnp.where(visible[:, None], einsum("bhqd,bhkd->bhqk", q, k, jnp.float32), HIDDEN)
-    peak = scores.max(-1, keepdims=True)
-    odds = jnp.exp(scores - peak)
-    return [peak, odds.sum(-1, keepdims=True), einsum("bhqk,bhkd->bhqd", odds.astype(v.dtype), v, jnp.float32)]
+def _cache_sharding(spec: ModelSpec, ndim: int) -> NamedSharding:
+    heads = None if spec.architecture.kv_heads % spec.mesh.shape["tp"] else "tp"
+    return on(spec.mesh, *[None] * (ndim - 4), "fsdp", heads)
 
 
-def _cache_sharding(policy: Policy) -> NamedSharding:
-    mesh = policy.spec.mesh
-    return on(mesh, None, "fsdp", None if policy.spec.architecture.kv_heads % mesh.shape["tp"] else "tp")
-
-
-def _lay_cache(policy: Policy, cache: KeysValues) -> KeysValues:
-    return jax.lax.with_sharding_constraint(cache, _cache_sharding(policy))
-
-
-def _lay(policy: Policy, rows: Rows) -> Rows:
-    slots, last, filled = jax.lax.with_sharding_constraint(rows[:3], on(policy.spec.mesh, "fsdp"))
-    return Rows(slots, last, filled, _lay_cache(policy, rows.cache))
+def _constrain(spec: ModelSpec, cache: KeysValues) -> KeysValues:
+    k, v = jax.lax.with_sharding_constraint(cache, _cache_sharding(spec, jax.tree.leaves(cache)[0].ndim))
+    return k, v

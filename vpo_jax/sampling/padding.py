@@ -1,11 +1,11 @@
 """Ragged ids as arrays of a few sizes, so that few shapes are compiled."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from vpo_jax.model.logprobs import Prompts
+from vpo_jax.types import Tree
 
 
 def bucket(length: int) -> int:
@@ -31,9 +31,9 @@ def prompt_bucket(prompt: np.ndarray) -> int:
 
 def pad_prompts(prompts: Sequence[np.ndarray], rows: int) -> Prompts:
     """Host arrays for `rows` prompts; those beyond the given ones are empty."""
-    tokens: Any = np.zeros((rows, max(map(prompt_bucket, prompts))), np.int32)
-    lengths: Any = np.zeros(rows, np.int32)
-    last: Any = np.zeros(rows, np.int32)
+    tokens: Tree = np.zeros((rows, max(map(prompt_bucket, prompts))), np.int32)
+    lengths: Tree = np.zeros(rows, np.int32)
+    last: Tree = np.zeros(rows, np.int32)
     for row, prompt in enumerate(prompts):
         tokens[row, : len(prompt) - 1], lengths[row], last[row] = prompt[:-1], len(prompt) - 1, prompt[-1]
     return Prompts(tokens, lengths, last)

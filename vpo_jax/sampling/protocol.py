@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,7 +18,7 @@ class Sampling:
     top_k: int = 0  # 0 for all
     top_p: float = 1.0
     confidence: bool = False  # also measure each reply's confidence
-    cache_tokens: int = 65536  # keys and values held at a time, on each `fsdp` shard
+    cache_tokens: int | Literal["auto"] = "auto"  # keys and values held at a time, on each `fsdp` shard
     few_shapes: bool = False  # pad more, where that costs less than compiling
 
 

@@ -1,7 +1,7 @@
 """The frozen config of `serve`. Each field is the flag of the same name."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Literal
 
 from vpo_jax.run.config import TaskSpec
 from vpo_jax.settings import Checked, CheckpointStep, Count, Dtype, Location, Options, Range, Seed
@@ -36,7 +36,7 @@ class ServeConfig(Checked):
     Machine:
       mesh: How the devices are arranged, as in fsdp=2,tp=2. By default all of them are on fsdp.
       dtype: The type of the arithmetic. The default is the run's, or float32.
-      cache_tokens: How many tokens the sampler's cache holds on each fsdp shard. Lower it to save memory.
+      cache_tokens: How many tokens the sampler's cache holds on each fsdp shard. auto fills the free memory.
     """
 
     run: Location | None = None
@@ -57,4 +57,4 @@ class ServeConfig(Checked):
     max_waiting: Count = 256
     mesh: str = ""
     dtype: Dtype | None = None
-    cache_tokens: Count = 65536
+    cache_tokens: Count | Literal["auto"] = 65536

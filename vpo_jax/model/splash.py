@@ -7,16 +7,15 @@ runs in Pallas's interpreter, which is slow and serves to check it.
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from jax.sharding import Mesh, PartitionSpec
 
 from vpo_jax.model.attention import Packing
 
 _BLOCK = 128
 
 
-def splash_attention(q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing, mesh: Mesh) -> jax.Array:
-    """The same as `packed_attention`, on `[B, P + T, heads, head_dim]`."""
-    length, split = q.shape[1], packing.prompt_mask.shape[1]
+def packed_attention(q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing) -> jax.Array:
+    """Attention on packed rows `[B, P + T, heads, head_dim]`."""
+    length, split = q.shape[1], packing.split
     padding = -length % _BLOCK
     places = jnp.arange(length + padding)
 
@@ -31,17 +30,9 @@ def splash_attention(q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing,
             kernel = splash.make_splash_mha_single_device(visible[None], interpret=interpret)
             # JAX traces this flag and then branches on it, though only to name a scope.
             kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
-            return kernel(*padded)
+            return jnp.asarray(kernel(*padded))
 
-        mixed = jax.lax.platform_dependent(tpu=lambda: run(False), default=lambda: run(True))
+        mixed: jax.Array = jax.lax.platform_dependent(tpu=lambda: run(False), default=lambda: run(True))
         return mixed.swapaxes(0, 1)[:length]
 
-    rows = PartitionSpec("fsdp")
-    heads = rows if k.shape[2] % mesh.shape["tp"] else PartitionSpec("fsdp", None, "tp")
-    return jax.shard_map(
-        lambda *arrays: jax.lax.map(one_row, arrays),
-        mesh=mesh,
-        in_specs=(heads, heads, heads, rows, rows),
-        out_specs=heads,
-        check_vma=False,
-    )(q, k, v, packing.prompt_mask, packing.starts)
+    return jnp.asarray(jax.lax.map(one_row, (q, k, v, packing.prompt_mask, packing.starts(places[: length - split]))))
