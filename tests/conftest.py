@@ -1,5 +1,6 @@
 import importlib.metadata
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -14,6 +15,9 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 _QUICK = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     _QUICK += " --xla_cpu_use_fusion_emitters=false"
+if os.environ["JAX_PLATFORMS"] == "cuda":  # Tests compare runs bit for bit, and their processes share the card.
+    _QUICK = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' own processes would inherit.
@@ -64,6 +68,19 @@ def maze_run(_own_cache):
         "mesh": "fsdp=1",
         "workers": 1,
     }
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Only CPUs can be simulated, so elsewhere a test is skipped if its mesh is larger than the machine."""
+    try:
+        return (yield)
+    except Exception as error:
+        if os.environ["JAX_PLATFORMS"] != "cpu" and (
+            found := re.search(r"needs \d+ devices, but JAX sees \d+", str(error))
+        ):
+            pytest.skip(f"its mesh {found[0]}")
+        raise
 
 
 def pytest_collection_modifyitems(items):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import os
 import socket
 import subprocess
@@ -17,7 +16,7 @@ from vpo_jax.model.architecture import Architecture
 from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.policy import Policy, decoder_of
 from vpo_jax.model.rope import Rope
-from vpo_jax.model.sharding import make_mesh, parse_mesh
+from vpo_jax.model.sharding import make_mesh
 from vpo_jax.run.config import TrainConfig
 from vpo_jax.run.plan import make_plan
 from vpo_jax.tasks.registry import make_task
@@ -42,8 +41,6 @@ SMALL = Architecture(
 
 def small_policy(mesh="fsdp=1", seed=0, sizes=None, **options):
     """Random weights that are the same on every mesh, and large enough for every part to matter."""
-    if math.prod(parse_mesh(mesh, 1)) > jax.device_count():
-        pytest.skip(f"the mesh {mesh} needs more devices")
     spec = ModelSpec(dataclasses.replace(SMALL, **sizes or {}), make_mesh(mesh), **options)
     rng = np.random.default_rng(seed)
     params = {
@@ -122,6 +119,8 @@ def finish(process, status=0):
 
 
 def on_two_hosts(*arguments, second=()):
+    if jax.default_backend() != "cpu":
+        pytest.skip("two processes cannot share one accelerator's mesh")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         joining = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"]
