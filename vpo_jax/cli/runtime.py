@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 
 from vpo_jax.cache import cache_folder
 from vpo_jax.errors import UserError
@@ -29,6 +30,8 @@ def start(hosts: Hosts | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would say that torch is missing.
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to have both spellings.
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # It would leave a quarter of a GPU unused.
+    for name in () if sys.stderr.isatty() else ("HF_HUB", "HF_DATASETS"):
+        os.environ.setdefault(f"{name}_DISABLE_PROGRESS_BARS", "1")  # They would fill a log with carriage returns.
     import jax
 
     if not jax.config.values["jax_compilation_cache_dir"]:
