@@ -114,7 +114,5 @@ def explained(what: str) -> Iterator[None]:
         files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         libraries = sys.prefix, sys.base_prefix, os.path.dirname(__file__)
         own = next((file for file in reversed(files) if not file.startswith(libraries)), None)
-        raise UserError(
-            f"{what} failed: {describe(error, own)}\nIt is compiled, so write it with jax.numpy, "
-            "and with `jnp.where` in place of an `if` on an array."
-        ) from error
+        advice = "\nIt is compiled, so write it with jax.numpy, and with `jnp.where` in place of an `if` on an array."
+        raise UserError(f"{what} failed: {describe(error, own)}" + advice * ("Tracer" in repr(error))) from error

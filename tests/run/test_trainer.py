@@ -1,6 +1,7 @@
 """A researcher's own method, loss, optimizer and loop, through public names."""
 
 import json
+import signal
 import statistics
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tests.support import metrics_of, nearly, read_lines
 from vpo_jax import UserError, kernels
 
 OWN = Path(__file__).parents[2] / "examples" / "own_method.py"
+RECORDED = Path(__file__).parents[1] / "methods" / "recorded"
 IDS = np.arange(12).reshape(1, 12)
 
 
@@ -36,6 +38,7 @@ def test_a_users_grpo_and_a_users_loop_give_the_built_in_metrics(run, config, tm
         lines = [trainer.update(groups, advantages), trainer.step()]
         groups = trainer.rollout()
         scores = np.array([[x.rewards[0] @ group.problem.weights for x in group.episodes] for group in groups])
+        np.testing.assert_allclose(trainer.rewards(groups).values.mean((2, 3)), scores, atol=1e-6)
         lines.append(trainer.update(groups, kernels.group_normalize(scores)))
     assert list(map(untimed, lines[:2])) == built_in[:2] and [untimed(lines[2])] == nearly(built_in[2:])
     assert seen == lines and not list(Path().iterdir())
@@ -80,6 +83,38 @@ def test_a_method_brings_its_own_options_and_its_own_way_of_collecting(run):
         run(method=f"{OWN}:hardest", steps=3)
 
 
+def test_a_run_does_not_resume_under_another_loss_or_optimizer_of_the_same_name(run):
+    def parts(scale=1.0, rate=1e-2, momentum=0.9):
+        return {"loss": lambda x: -scale * x.advantages * x.logprobs, "optimizer": optax.sgd(rate, momentum)}
+
+    run(steps=1, **parts())
+    for changed, named in [({"scale": 2.0}, "loss"), ({"rate": 0.1}, "optimizer"), ({"momentum": None}, "optimizer")]:
+        with pytest.raises(UserError, match=f"its {named} .* computes something else"):
+            run(**parts(**changed))
+    assert len(metrics_of(run(**parts()))) == 2
+
+
+@pytest.mark.parametrize("place", ["vpo_jax.rollouts.collector.Collector._advance", "vpo_jax.training.update.gradient"])
+def test_a_step_that_is_interrupted_loses_nothing_and_can_be_tried_again(tmp_path, monkeypatch, place):
+    def interrupted(trainer):
+        with monkeypatch.context() as patch:
+            patch.setattr(place, lambda *_, **__: signal.raise_signal(signal.SIGINT))
+            trainer.step()
+
+    settings = {"task": "fileops", "task_options": {"turns": 5}, "method": "rlvp", "model": RECORDED / "fileops"}
+    settings |= {"prompts_per_step": 4, "group_size": 6, "mesh": "fsdp=1", "workers": 1, "steps": 3}
+    whole = metrics_of(vpo_jax.train(vpo_jax.TrainConfig(**settings, out=tmp_path / "whole")))
+    config = vpo_jax.TrainConfig(**settings, out=tmp_path / "run")
+    with pytest.raises(KeyboardInterrupt), vpo_jax.Trainer(config) as trainer:
+        trainer.step(), interrupted(trainer)
+    with vpo_jax.Trainer(config) as trainer:
+        assert trainer.steps_done == 1
+        with pytest.raises(KeyboardInterrupt):
+            interrupted(trainer)
+        trainer.step(), trainer.step()
+    assert metrics_of(tmp_path / "run") == whole
+
+
 def test_a_methods_memory_metrics_and_tables_last_through_a_resume(run):
     def collect(step):
         step.memory = [*(step.memory or []), (step.number,)]
@@ -98,7 +133,7 @@ def test_a_second_rollout_takes_further_problems_for_the_same_step(config):
     with vpo_jax.Trainer(config(None)) as trainer:
         groups = trainer.rollout() + trainer.rollout()
         assert len({group.problem.index for group in groups}) == 8
-        for wrong in (np.ones(8), np.ones((4, 8)), np.ones((8, 8, 0)), np.ones((8, 8, 1, 1))):
+        for wrong in (np.ones(8), np.ones((4, 8)), np.ones((8, 8, 3)), np.ones((8, 8, 1, 1))):
             with pytest.raises(UserError, match=r"give \[B, G\] = \(8, 8\)"):
                 trainer.update(groups, wrong)
         metrics = trainer.update(groups, trainer.advantages(groups))

@@ -91,11 +91,8 @@ def rows_of(task: Task, group: Group, token_seconds: float) -> list[CandidateRow
     weights = dict(zip(task.dimensions(problem.record), task.weights(problem.record), strict=True))
     for rollout, episode in enumerate(group.episodes):
         for place, candidate in enumerate(episode.candidates):
-            text, rewards, metrics = (
-                candidate.text,
-                dict(zip(weights, candidate.rewards, strict=True)),
-                candidate.metrics,
-            )
+            text, metrics = candidate.text, candidate.metrics
+            rewards = dict(zip(weights, candidate.rewards, strict=True))
             if problem.is_environment:
                 text = "\n".join(turn.reply.text for turn in episode.turns)
                 rewards, metrics = named_rewards(problem, episode.turns), episode_metrics(episode)

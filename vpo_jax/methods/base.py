@@ -20,6 +20,7 @@ from vpo_jax.settings import Options, defaults_of
 from vpo_jax.types import Group, Json, Prompting, Record, Rewards, Value
 
 _Result = TypeVar("_Result")
+_log = logging.getLogger(__name__)
 
 
 def _sample(step: Step) -> list[Group]:
@@ -89,7 +90,7 @@ def method(
       candidates: the default number of answers in one reply. With 1, the method takes no more.
       supervised: the method learns from demonstrations. It needs no group, and its default rate is ten times higher.
       goal: the weights that its prompts state when it is evaluated, "deployment" or "drawn".
-      defaults: its own values for those fields of `TrainConfig` whose default is None, such as `kl_coef`.
+      defaults: its own values for those fields of `TrainConfig` whose default is None, such as `kl_coef` or `loss`.
     """
     for name in parts:
         check_choice("argument of vpo_jax.method:", name, list(_Parts.__annotations__))
@@ -124,9 +125,10 @@ def choose_options(chosen: Method, name: str, given: Options, flags: MethodFlags
     """The options that the user has set, by name or by flag. It warns of each flag that the method does not read."""
     known, unset = options_of(chosen), defaults_of(MethodFlags)
     flagged = {flag: getattr(flags, flag) for flag in unset if getattr(flags, flag) != unset[flag]}
-    for flag in [flag for flag in flagged if flag not in known]:
+    for flag in [flag for flag in flagged if flag not in known or name not in METHODS]:
         readers = ", ".join(other for other in METHODS if flag in options_of(find_method(other)))
-        logging.getLogger(__name__).warning("%s does not read --%s. The methods that do: %s.", name, flag, readers)
+        remedy = f" For its own option, pass --method_options={flag}=VALUE." * (flag in known)
+        _log.warning("%s does not read --%s. The methods that do: %s.%s", name, flag, readers, remedy)
         del flagged[flag]
     if given and not known:
         raise UserError(f"{name} has no options. Leave out method_options, or give it keyword-only arguments.")

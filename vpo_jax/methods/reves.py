@@ -41,11 +41,8 @@ def _collect(
 
 def _open_epoch(step: Step, epoch: int, length: int) -> list[Record]:
     setup = step.setup
-    problems, size, chains = (
-        step.problems(length * setup.prompts_per_step),
-        setup.prompts_per_step * setup.group_size,
-        [],
-    )
+    problems = step.problems(length * setup.prompts_per_step)
+    size, chains = setup.prompts_per_step * setup.group_size, []
     for start in range(0, len(problems), size):
         chains += step.sample(problems[start : start + size], 1, draw=1 + start, measured=False)
     made = [augment(x.problem.index, x.episodes[0].attempts) for x in chains if not x.episodes[0].failed]

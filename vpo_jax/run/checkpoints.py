@@ -76,11 +76,6 @@ class Checkpoints:
         with self._explained("write"):
             self._manager.check_for_errors()
 
-    def wait(self) -> None:
-        """Blocks until the last save is whole."""
-        with self._explained("write"):
-            self._manager.wait_until_finished()
-
     def progress(self) -> Json:
         """The latest checkpoint's."""
         return dict(self._restore(None, progress=self._ocp.args.JsonRestore())["progress"])

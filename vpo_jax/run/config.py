@@ -209,30 +209,9 @@ class TrainConfig(MethodFlags, Settings):
 
 
 # These do not alter what a step computes, so a run resumes under any value of them.
-MAY_CHANGE = frozenset(
-    [
-        "out",
-        "steps",
-        "epochs",
-        "token_budget",
-        "checkpoint_every",
-        "keep_checkpoints",
-        "log_to",
-        "callbacks",
-        "eval_every",
-        "eval_data",
-        "eval_prompts",
-        "eval_pool",
-        "eval_temperature",
-        "best_metric",
-        "mesh",
-        "cache_tokens",
-        "workers",
-        "micro_batch_tokens",
-        "remat",
-        "attention",
-    ]
-)
+_MAY_CHANGE = """out steps epochs token_budget checkpoint_every keep_checkpoints log_to callbacks eval_every eval_data
+    eval_prompts eval_pool eval_temperature best_metric mesh cache_tokens workers micro_batch_tokens remat attention"""
+MAY_CHANGE = frozenset(_MAY_CHANGE.split())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,8 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 import vpo_jax
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.pools import TestSet
@@ -23,7 +25,7 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tra
 
 
 def describe(settings: Record, records: Sequence[Record], tests: TestSet) -> Json:
-    """All but the starting weights' place and checksum, which are added once those are loaded."""
+    """All but what is added once the starting weights are loaded: their place, their checksum and the probes."""
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     return {
         "format": RUN_FORMAT,
@@ -71,16 +73,28 @@ def checkpoint_location(folder: Path, settings: Record) -> str:
 
 def changes(stored: Record, wanted: Record) -> list[str]:
     """The differences that would make a stored run another one."""
-    old = stored["config"]
+    old, probes = stored["config"], stored.get("probes", {})
+    checksums = [name for name, x in wanted["checksums"].items() if stored["checksums"].get(name, x) != x]
+    rewritten = [x for x, own in wanted.get("probes", {}).items() if x in probes and not _close(probes[x], own)]
     return differences(_identity(old), _identity(wanted["config"])) or [
-        f"the content of its {name} ({old[name] or old['task']}) differs from this one's"
-        for name, checksum in wanted["checksums"].items()
-        if stored["checksums"].get(name, checksum) != checksum
+        *(f"the content of its {name} ({old[name] or old['task']}) differs from this one's" for name in checksums),
+        *(f"its {name} ({old[name]}) computes something else than this one" for name in rewritten),
     ]
 
 
+def portable(settings: Record) -> Json:
+    """The settings, with users' files by their names alone, since a file may move."""
+    return {
+        **settings,
+        **{x: settings[x] and os.path.basename(settings[x]) for x in ("task", "method", "loss", "optimizer")},
+    }
+
+
+def _close(stored: Sequence[float], found: Sequence[float]) -> bool:
+    return len(stored) == len(found) and np.allclose(stored, found, rtol=1e-2, atol=1e-12)
+
+
 def _identity(settings: Record) -> Json:
-    """Files may move. Checksums tell whether the data and the model are the same."""
-    own = {name: value for name, value in settings.items() if name not in MAY_CHANGE and name != "data"}
-    own |= {name: own[name] and os.path.basename(own[name]) for name in ("task", "method", "loss", "optimizer")}
+    """Checksums tell whether the data and the model are the same."""
+    own = {name: value for name, value in portable(settings).items() if name not in MAY_CHANGE and name != "data"}
     return own | {name: "a folder" for name in ("model", "checkpoint_dir") if os.path.isabs(own[name] or "")}

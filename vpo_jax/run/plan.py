@@ -35,7 +35,7 @@ from vpo_jax.training.trainer import StepPlan
 from vpo_jax.types import Json, Record, Value
 
 _Part = TypeVar("_Part")
-_READ_ONLY_WITH = {"lora_alpha": "lora_rank", "best_metric": "eval_every"}
+_READ_BEFORE_THE_METHOD = "task", "task_options", "data", "eval_data", "out"
 _log = logging.getLogger(__name__)
 
 
@@ -92,13 +92,16 @@ def make_plan(
 ) -> Plan:
     """Each setting is the user's if given, else the method's, else the preset's."""
     method, platform = find_method(config.method), mesh.devices.flat[0].platform
-    values = fill(vars(config), **_method_defaults(method, task)) | {"method": user_file.name_of(config.method)}
+    _warn_of_unread(config, method, task)
+    config = _with_defaults_of(method, config, task)
+    values = vars(config) | {"method": user_file.name_of(config.method)}
     usual = presets.preset(task.small, platform)
     rate = usual["learning_rate"] * (10 if method.supervised else 1) * (10 if config.lora_rank else 1)
     values = fill(values, **usual | {"learning_rate": float(f"{rate:.3g}")}, clip_high=0.2, revisions=0)
     values = fill(values, lora_alpha=2.0 * config.lora_rank or None, best_metric=f"best@{config.eval_pool}")
     passes = config.epochs and math.ceil(config.epochs * len(records) / values["prompts_per_step"])
     values = fill(presets.with_lengths(values, task, context), steps=passes or 100)
+    config = dataclasses.replace(config, steps=values["steps"])  # It checks them against the schedule.
     if config.attention == "splash" and platform == "gpu":
         raise UserError("splash is a TPU kernel, which a GPU could only interpret. Use --attention=auto.")
     slower = [
@@ -106,10 +109,6 @@ def make_plan(
     ]
     if platform == "gpu" and slower and not task.small:
         _log.warning("On a GPU, a step is several times as fast with %s.", " ".join(slower))
-
-    for name, needed in _READ_ONLY_WITH.items():
-        if getattr(config, name) != getattr(TrainConfig, name) and not getattr(config, needed):
-            _log.warning("--%s is read only with --%s.", name, needed)
 
     setup = part(Setup, values, task=task, records=records)
     _check_method(method, setup)
@@ -157,11 +156,15 @@ def resolved(name: Value) -> str | None:
     return str(Path(name).expanduser().resolve()) if name != presets.TINY and Path(name).expanduser().exists() else name
 
 
-def _method_defaults(method: Method, task: Task) -> Json:
+def _with_defaults_of(method: Method, config: TrainConfig, task: Task) -> TrainConfig:
+    allowed = [
+        name for name, x in defaults_of(TrainConfig).items() if x is None and name not in _READ_BEFORE_THE_METHOD
+    ]
     for name in method.defaults:
-        check_choice("default of a method:", name, [x for x, own in defaults_of(TrainConfig).items() if own is None])
+        check_choice("default of a method:", name, allowed)
     one_action = method.supervised and not isinstance(task, SingleTurnTask)
-    return {"candidates": 1 if one_action else method.candidates, **method.defaults}
+    defaults = {"candidates": 1 if one_action else method.candidates, **method.defaults}
+    return TrainConfig(**fill(vars(config), **defaults))
 
 
 def _check_method(method: Method, setup: Setup) -> None:
@@ -182,17 +185,16 @@ def _check_method(method: Method, setup: Setup) -> None:
 def _loss(config: TrainConfig, values: Record) -> Loss:
     if config.loss is None:
         return Loss.clipped(part(ClippedLoss, values))
-    _warn_of_unread(config, ClippedLoss, "loss")
     return Loss.inspect(_function(config.loss, "loss"))
 
 
 def _optimizer(config: TrainConfig, values: Record) -> Optimizer:
     if config.optimizer is None:
         return part(AdamW, values).optimizer()
-    _warn_of_unread(config, AdamW, "optimizer")
-    if not isinstance(given := user_file.load(config.optimizer, "optimizer"), optax.GradientTransformation):
+    given = user_file.load(config.optimizer, "optimizer")
+    if not (hasattr(given, "init") and hasattr(given, "update")):
         raise UserError(f"The optimizer is {given!r:.80}. Give one from optax, such as `optax.sgd(1e-2)`.")
-    return Optimizer(given)
+    return Optimizer(optax.GradientTransformation(given.init, given.update))
 
 
 def _function(spec: object, flag: str) -> Value:
@@ -201,10 +203,20 @@ def _function(spec: object, flag: str) -> Value:
     return function
 
 
-def _warn_of_unread(config: TrainConfig, replaced: type, flag: str) -> None:
-    for name, default in defaults_of(TrainConfig).items():
-        if name in replaced.__annotations__ and getattr(config, name) != default:
-            _log.warning("A given %s is used as it is, so --%s is not read.", flag, name)
+def _warn_of_unread(config: TrainConfig, method: Method, task: Task) -> None:
+    """Of settings that others make idle. The method's own flags are seen to with its options."""
+    replaced = fill(vars(config), **method.defaults)
+    sampled_only = ["clip_low", "clip_high", "dual_clip", "ratio", *["group_size"] * (config.group_size > 1)]
+    for idle, reason, names in [
+        (replaced["loss"], "a given loss is used as it is", list(ClippedLoss.__annotations__)),
+        (replaced["optimizer"], "a given optimizer is used as it is", list(AdamW.__annotations__)),
+        (method.supervised, "this method samples nothing, and all the others read it", sampled_only),
+        (not config.lora_rank, "it needs --lora_rank", ["lora_alpha"]),
+        (not config.eval_every, "it needs --eval_every", ["best_metric"]),
+        (not task.small, "it needs --model=tiny", ["warm_start_steps"]),
+    ]:
+        for name in (x for x in names if idle and getattr(config, x) != getattr(TrainConfig, x)):
+            _log.warning("--%s is not read: %s.", name, reason)
 
 
 def _test_records(config: TrainConfig, task: Task) -> Sequence[Record]:

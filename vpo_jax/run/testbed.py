@@ -119,7 +119,7 @@ def inherit(given: Record) -> tuple[Json, Json | None]:
         run, prompting = description["config"], description["prompting"]
         values = fill(values, model=given["run"], thinking=run["thinking"], dtype=run["dtype"], **prompting)
         if given["task"] is None or task_spec(given["task"]) == run["task"]:
-            if values["candidates"] <= run["candidates"] and values["candidates"] >= prompting["candidates"]:
+            if values["candidates"] == run["candidates"] or prompting["candidates"] != run["candidates"]:
                 values = fill(values, max_new_tokens=run["max_new_tokens"])
             inherited = {name: run[name] for name in ("task", "task_options", "max_context_tokens")}
             values = fill(values, **inherited, temperature=run["eval_temperature"])

@@ -87,7 +87,9 @@ def warm_start(task: Task, records: Sequence[Record], *, seed: int, steps: int |
     if not target.exists():
         with hugging_face.new_folder(target) as folder:
             _write_description(folder, words, {"format": 1, "task": task.name, "seed": seed, "steps": steps})
-            plan = make_plan(dataclasses.replace(config, decay_steps=steps), task, records, mesh, TINY_CONTEXT)
+            plan = make_plan(
+                dataclasses.replace(config, steps=steps or None, decay_steps=steps), task, records, mesh, TINY_CONTEXT
+            )
             hugging_face.write_weights(_train(plan, folder, steps), folder)
     return target
 

@@ -10,7 +10,7 @@ from vpo_jax.errors import UserError
 from vpo_jax.model import hosts
 from vpo_jax.run.config import TrainConfig
 from vpo_jax.run.progress import progress_bar
-from vpo_jax.run.signals import Stopped, StopRequest
+from vpo_jax.run.signals import Stopped
 from vpo_jax.run.trainer import Trainer
 
 
@@ -30,7 +30,7 @@ def fit(config: TrainConfig) -> Trainer:
     if not config.out:
         raise UserError("The run needs a folder. Pass --out=runs/NAME.")
     with contextlib.ExitStack() as signals, Trainer(config) as trainer:
-        stop = signals.enter_context(StopRequest())  # It lasts until the trainer has saved.
+        stop = signals.enter_context(trainer._stop)  # It lasts until the trainer has saved.
         name, steps = Path(trainer._plan.setup.method).name, trainer._run.schedule.steps
         with progress_bar(name, steps, done=trainer.steps_done) as advance:
             while not trainer.finished and not stop.agreed():

@@ -20,18 +20,18 @@ from vpo_jax.rollouts.scorer import PoolScorer
 from vpo_jax.run import tiny
 from vpo_jax.run.checkpoints import CheckpointError
 from vpo_jax.run.config import TrainConfig
-from vpo_jax.run.description import describe
+from vpo_jax.run.description import describe, portable, records_checksum
 from vpo_jax.run.evaluate import save_evaluation
 from vpo_jax.run.folder import RunFolder
 from vpo_jax.run.plan import open_plan, resolved
-from vpo_jax.run.signals import Stopped
+from vpo_jax.run.signals import Stopped, StopRequest
 from vpo_jax.run.testbed import training_label, with_tokenizer
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.training.advantages import check_estimator
 from vpo_jax.training.trainer import BaseTrainer
 from vpo_jax.types import Group, Json
 
-_OWN_TO_A_HOST = "task", "method", "loss", "optimizer", "model", "eval_data", "workers", "out", "checkpoint_dir"
+_OWN_TO_A_HOST = "task", "model", "eval_data", "workers", "out", "checkpoint_dir"
 
 
 class Trainer(BaseTrainer):
@@ -43,6 +43,7 @@ class Trainer(BaseTrainer):
 
     def __init__(self, config: TrainConfig) -> None:
         self._run = plan = open_plan(config)
+        self._stop = StopRequest()  # `train` has it listen for signals.
         setup, model = plan.step.setup, plan.model
         check_estimator(plan.step.method, setup)
         description = describe(plan.settings, setup.records, plan.evaluation.tests)
@@ -61,6 +62,10 @@ class Trainer(BaseTrainer):
             if model.lora_alpha and model.lora_rank:
                 policy = add_adapters(policy, model.lora_rank, model.lora_alpha, setup.seed)
             super().__init__(plan.step, chat, policy, scorer)
+            description["probes"] = {
+                "loss": plan.step.loss.probe,
+                "optimizer": plan.step.optimizer.probe(self._learner.state["params"]),
+            }
             if folder and folder.saved:
                 self._resume(folder, folder.saved)
             if pool:
@@ -78,7 +83,8 @@ class Trainer(BaseTrainer):
         """Saves the last whole step, also after an error, unless the other hosts may not have met that error too."""
         with self._stack:
             together = error is None or isinstance(error, UserError) or jax.process_count() == 1
-            if together and self._whole and not isinstance(error, Stopped | CheckpointError):
+            whole = self._learner.updates == self._updates_at_step_end
+            if together and whole and not isinstance(error, Stopped | CheckpointError):
                 self._save()
 
     @property
@@ -98,7 +104,7 @@ class Trainer(BaseTrainer):
         try:
             if _due(step.number, schedule.eval_every):
                 metrics |= {f"eval/{name}": value for name, value in self._evaluate().items()}
-            elif self._tests and self.finished and not was_finished:
+            elif self._tests and self.finished and not was_finished and not self._stop.agreed():
                 self._evaluate()
         finally:
             if self._folder:
@@ -118,14 +124,7 @@ class Trainer(BaseTrainer):
         rows = sample_candidates(self._collector(plan.sampling), self._tests, pool=plan.eval_pool, seed=seed)
         summary, step = summarize(rows, seed=seed), self.steps_done
         metrics = {name: value for name, value in summary.metrics.items() if not name.startswith("seconds")}
-        # Values compare only under the same evaluation. A tie goes to the better mean score, then to the earlier step.
-        measure = {x: settings[x] for x in ("eval_data", "eval_prompts", "eval_pool", "eval_temperature")}
-        measure["best_metric"] = plan.best_metric
-        if first := not (best := self._progress.get("best", {})) or differences(best, measure):
-            check_choice("best_metric", plan.best_metric, metrics)
-        value = [metrics.get(plan.best_metric, -math.inf), metrics["best@1"]]
-        if step and (first or value > best["value"]):
-            self._progress["best"] = {"step": step, "value": value, **measure}
+        self._note_best(metrics)
         if self._folder:
             self._folder.log_evaluation(
                 step, metrics, {x: summary.intervals[x] for x in metrics if x in summary.intervals}
@@ -133,6 +132,20 @@ class Trainer(BaseTrainer):
             label = {"model": str(self._folder.path.resolve()), **training_label(settings), "step": step}
             save_evaluation(self._folder.path / "eval", rows, summary, label)
         return metrics
+
+    def _note_best(self, metrics: dict[str, float]) -> None:
+        """A tie goes to the better mean score, and then to the earlier step."""
+        plan, best = self._run.evaluation, self._progress.get("best", {})
+        measure = {name: self._run.settings[name] for name in ("eval_prompts", "eval_pool", "eval_temperature")}
+        measure |= {"best_metric": plan.best_metric, "eval_data": records_checksum(plan.tests.records)}
+        if changes := differences(best, measure):
+            message = "The evaluation has changed (%s), so step %d no longer counts as the best, and may be removed."
+            logging.getLogger(__name__).warning(message, changes[0], best["step"])
+        if changes or not best:
+            check_choice("best_metric", plan.best_metric, metrics)
+        value = [metrics.get(plan.best_metric, -math.inf), metrics["best@1"]]
+        if self.steps_done and (changes or not best or value > best["value"]):
+            self._progress["best"] = {"step": self.steps_done, "value": value, **measure}
 
     def _save(self) -> None:
         if self._folder:
@@ -154,6 +167,6 @@ def _due(step: int, every: int) -> bool:
 
 def _check_hosts_agree(description: Json) -> None:
     """Hosts that run different programs would wait for each other for ever."""
-    first, *others = hosts.gather(description["config"] | {"data": description["checksums"]["data"]})
+    first, *others = hosts.gather(portable(description["config"]) | {"data": description["checksums"]["data"]})
     if names := [x for x in first if x not in _OWN_TO_A_HOST and any(other[x] != first[x] for other in others)]:
         raise UserError(f"The hosts differ in {', '.join(names)}. Give every host the same flags and files.")

@@ -14,7 +14,7 @@ from vpo_jax.errors import UserError
 from vpo_jax.model.policy import Policy
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.engine import Engine
-from vpo_jax.sampling.protocol import Request, Sampling
+from vpo_jax.sampling.protocol import Request, Sampling, replies_to
 from vpo_jax.settings import Checked, Count, NonNegative, Probability, Seed, Whole
 from vpo_jax.types import Message, Reply
 
@@ -75,10 +75,8 @@ def generate(
         seeds = np.random.SeedSequence([seed, checksum, seen[checksum]]).generate_state(2 * n).reshape(n, 2)
         requests += [Request(i * n + j, i, ids, seeds[j]) for j in range(n)]
     sampling = Sampling(temperature=temperature, max_new_tokens=max_new_tokens, top_k=top_k, top_p=top_p)
-    engine = Engine(policy, chat, sampling)
-    engine.submit(requests)
-    replies = {number: reply for finished in engine.results() for number, reply in finished.items()}
-    return [[replies[i * n + j] for j in range(n)] for i in range(len(prompts))]
+    replies = replies_to(Engine(policy, chat, sampling), requests)
+    return [replies[start : start + n] for start in range(0, len(replies), n)]
 
 
 @functools.lru_cache(maxsize=4)

@@ -43,3 +43,10 @@ class Sampler(Protocol):
 
         An open chat that has not been extended since the last call is over.
         """
+
+
+def replies_to(sampler: Sampler, requests: Sequence[Request]) -> list[Reply]:
+    """All replies, in the order of their requests."""
+    sampler.submit(requests)
+    replies = {number: reply for finished in sampler.results() for number, reply in finished.items()}
+    return [replies[request.id] for request in requests]

@@ -15,7 +15,7 @@ from vpo_jax.rollouts.problems import asking_for
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.engine import Engine
 from vpo_jax.sampling.padding import bucket
-from vpo_jax.sampling.protocol import Request, Sampling
+from vpo_jax.sampling.protocol import Request, Sampling, replies_to
 from vpo_jax.serving.protocol import ChatRequest, Choice, Completion, RefusalError
 from vpo_jax.tasks.base import SingleTurnTask, Task
 from vpo_jax.types import Reply
@@ -128,12 +128,10 @@ class PolicyBackend:
 
     def _answer(self, sampling: Sampling, replies: int, jobs: list[_Job]) -> None:
         try:
-            engine = Engine(self._policy, self._chat, sampling, usual=(1, replies))
-            engine.submit(
-                [Request(b * replies + g, b, x.prompt, x.seeds[g]) for b, x in enumerate(jobs) for g in range(replies)]
-            )
-            found = {number: reply for finished in engine.results() for number, reply in finished.items()}
-            groups = [[found[b * replies + g] for g in range(replies)] for b in range(len(jobs))]
+            places = enumerate(np.ndindex(len(jobs), replies))
+            requests = [Request(number, b, jobs[b].prompt, jobs[b].seeds[g]) for number, (b, g) in places]
+            found = replies_to(Engine(self._policy, self._chat, sampling, usual=(1, replies)), requests)
+            groups = [found[start : start + replies] for start in range(0, len(found), replies)]
             completions = list(map(self._complete, jobs, groups))
         except Exception as error:  # such as no memory for this batch; the next may fit
             for job in jobs:

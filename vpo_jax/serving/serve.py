@@ -28,10 +28,8 @@ def serve(config: ServeConfig) -> Iterator[str]:
     task, model = _task(values), part(ModelPlan, values, mesh=make_mesh(config.mesh))
     with endpoint.listen(config.host, config.port) as listener:
         source = tiny.find_model(model, task, config.seed, step=config.step)
-        context, temperature = (
-            source.architecture.context,
-            presets.preset(presets.is_tiny(model.model))["eval_temperature"],
-        )
+        context = source.architecture.context
+        temperature = presets.preset(presets.is_tiny(model.model))["eval_temperature"]
         reply = 512 if values["candidates"] == 1 else 1024
         values = fill(values, max_context_tokens=context, max_new_tokens=reply, temperature=temperature)
         if values["max_context_tokens"] > context:

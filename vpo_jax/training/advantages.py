@@ -41,22 +41,14 @@ def gather_rewards(groups: Sequence[Group], setup: Setup, step: int) -> Rewards:
     into: Tree = rewards
     for b, group in enumerate(groups):
         own = len(group.problem.objectives)
-        into.dim_mask[b, own:], into.weights[b, :own], into.floors[b, :own] = (
-            0,
-            group.problem.weights,
-            group.problem.floors,
-        )
+        into.dim_mask[b, own:] = False
+        into.weights[b, :own], into.floors[b, :own] = group.problem.weights, group.problem.floors
         for g, episode in enumerate(group.episodes):
             into.values[b, g, : len(episode.rewards), :own] = episode.rewards
-            into.mask[b, g], into.lengths[b, g], into.scripted[b, g] = (
-                not episode.failed,
-                episode.length,
-                episode.scripted,
-            )
-            answers = [candidate.answer for candidate in episode.candidates]
-            into.distinct[b, g, : len(answers)] = [
-                x is not None and x not in answers[:m] for m, x in enumerate(answers)
-            ]
+            into.mask[b, g], into.scripted[b, g] = not episode.failed, episode.scripted
+            into.lengths[b, g], answers = episode.length, [candidate.answer for candidate in episode.candidates]
+            for m, answer in enumerate(answers):
+                into.distinct[b, g, m] = answer is not None and answer not in answers[:m]
             for t, turn in enumerate(episode.turns):
                 into.turn_values[b, g, t, :own], into.turn_lengths[b, g, t] = turn.rewards[0], len(turn.reply.token_ids)
                 for name, value in turn.signals.items():

@@ -26,6 +26,7 @@ class Learner:
     def __init__(self, policy: Policy, softmax: Softmax, loss: Loss, optimizer: Optimizer, batching: Batching) -> None:
         self.policy, self.reference = policy, _starting_policy(policy) if loss.reads_reference else None
         self._softmax, self._loss, self._optimizer, self._batching = softmax, loss, optimizer, batching
+        self.updates = 0  # that have begun to change the weights
         self._optimizer_state = optimizer.init(update.trainable(policy))
         # The compiler may lay a result out otherwise, and a resumed run would then compute in another order.
         self._layout = jax.tree.map(lambda x: x.sharding, self.state)
@@ -54,6 +55,7 @@ class Learner:
             return {"skipped_updates": 1}
         if self._loss.given and not metrics["grad_norm"]:
             return {}
+        self.updates += 1
         params, state = update.apply(
             update.trainable(self.policy),
             self._optimizer_state,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from vpo_jax import kernels
 from vpo_jax.errors import UserError
@@ -48,7 +49,11 @@ class Loss:
     function: Callable[[Tokens], jax.Array]
     reads_reference: bool
     needs_advantages: bool = False  # It is 0 on a row without any, which can then be skipped.
-    given: bool = False
+    probe: tuple[float, ...] = ()  # A user's has its values on made-up tokens here, which tell one from another.
+
+    @property
+    def given(self) -> bool:
+        return bool(self.probe)
 
     @classmethod
     def clipped(cls, function: ClippedLoss) -> "Loss":
@@ -57,15 +62,18 @@ class Loss:
     @classmethod
     def inspect(cls, function: Callable[[Tokens], jax.Array]) -> "Loss":
         """Traces a user's loss, to check it and to see whether the starting policy has to be kept."""
-        floats, flags = (jax.ShapeDtypeStruct((2, 3, 5), dtype) for dtype in (jnp.float32, jnp.bool_))
+        spread = np.sin(np.arange(5 * 24, dtype=np.float32) ** 2).reshape(5, 2, 3, 4)
+        tokens = Tokens._make([*(spread[:3] - 1), spread[3] + 1, spread[4], spread[0] < 2, spread[0] > 2])
         function = functools.partial(function)  # hashable, whatever it is
         with explained("The loss"):
-            traced, result = jax.make_jaxpr(function, return_shape=True)(Tokens._make([floats] * 5 + [flags] * 2))
-        if getattr(result, "shape", None) != floats.shape:
+            traced, result = jax.make_jaxpr(function)(tokens), jax.jit(function)(tokens)
+        if (shape := getattr(result, "shape", type(result))) != tokens.mask.shape:
             raise UserError(
-                f"For tokens of shape {floats.shape}, the loss returned {result}. Return a value for each token, "
+                f"For tokens of shape {tokens.mask.shape}, the loss returned {shape}. Return a value for each token, "
                 "without a sum or a mean: the trainer applies the loss weights."
             )
         reference = traced.jaxpr.invars[Tokens._fields.index("reference_logprobs")]
         read = [*traced.jaxpr.outvars, *(x for equation in traced.jaxpr.eqns for x in equation.invars)]
-        return cls(function, any(x is reference for x in read), given=True)
+        return cls(
+            function, any(x is reference for x in read), probe=tuple(np.nan_to_num(result).sum(-1).ravel().tolist())
+        )

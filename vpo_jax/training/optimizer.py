@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import numpy as np
 import optax
 
 from vpo_jax.model.sharding import on
@@ -32,6 +33,21 @@ class Optimizer:
             state = jax.eval_shape(self.transformation.init, params)
             jax.eval_shape(self.transformation.update, params, state, params)
         return jax.tree.map_with_path(lay, state)
+
+    def probe(self, params: Tree) -> list[float]:
+        """The sizes of its first updates on small made-up weights, and of its state. They tell one from another."""
+        if self.rate:  # Its flags say what it is.
+            return []
+        weights = {name: np.arange(1.0, 1 + 2**x.ndim).reshape((2,) * x.ndim) for name, x in params.items()}
+        update, state, sizes = (
+            jax.jit(self.transformation.update),
+            self.transformation.init(jax.device_put(weights)),
+            [],
+        )
+        for scale in (1.0, 0.5, 0.01, 2.0):
+            changes, state = update({name: scale * x for name, x in weights.items()}, state, weights)
+            sizes.append(sum(float(np.abs(np.nan_to_num(x)).sum()) for x in changes.values()))
+        return [*sizes, len(jax.tree.leaves(state))]
 
     def init(self, params: Tree) -> Tree:
         shardings = jax.tree.map(lambda like: like.sharding, self.abstract_state(params))

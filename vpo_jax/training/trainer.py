@@ -28,7 +28,7 @@ from vpo_jax.training.batching import Batching, minibatches
 from vpo_jax.training.learner import Learner
 from vpo_jax.training.losses import Loss
 from vpo_jax.training.optimizer import Optimizer
-from vpo_jax.types import Group, Json
+from vpo_jax.types import Group, Json, Rewards
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class BaseTrainer:
         self._step: Step | None = None  # the one under way
         self._started = self._sample_seconds = 0.0
         self._idle_steps = 0
-        self._whole = True  # false while the weights are those of no whole step
+        self._updates_at_step_end = 0  # With more, the weights are those of no whole step.
 
     @property
     def policy(self) -> Policy:
@@ -75,35 +75,43 @@ class BaseTrainer:
 
     def step(self) -> Json:
         """Takes a whole step: `rollout`, `advantages` and `update` in one."""
+        self._step = None  # It starts afresh, also after one that was interrupted.
         groups = self.rollout()
         return self.update(groups, self.advantages(groups))
 
     def rollout(self) -> list[Group]:
         """Collects scored episodes on the next problems, in the method's way. A second call takes further problems."""
         started, step = time.perf_counter(), self._current_step()
-        groups = list(self._plan.method.collect(step))
+        try:
+            groups = list(self._plan.method.collect(step))
+        except BaseException:
+            self._step = None  # Its sampler is in the middle of something, so another try starts the step afresh.
+            raise
         self._sample_seconds += time.perf_counter() - started
         return groups
+
+    def rewards(self, groups: Sequence[Group]) -> Rewards:
+        """The groups' rewards as an estimator gets them, padded with masked groups to `prompts_per_step`."""
+        return gather_rewards(groups, self._plan.setup, self.steps_done + 1)
 
     def advantages(self, groups: Sequence[Group]) -> np.ndarray:
         """The method's advantage for each episode, `[B, G]`, or for each turn, `[B, G, T]`."""
         if not groups:
             return np.zeros((0, self._plan.setup.group_size), np.float32)
-        rewards = gather_rewards(groups, self._plan.setup, self.steps_done + 1)
+        rewards = self.rewards(groups)
         return np.where(rewards.mask.T, np.asarray(self._estimate(rewards), np.float32).T, 0).T[: len(groups)]
 
     def update(self, groups: Sequence[Group], advantages: ArrayLike) -> Json:
         """Trains on the groups with these advantages, and ends the step. Returns its line of metrics.jsonl."""
-        step, values = self._current_step(), _checked(groups, advantages)
+        step, values = self._current_step(), _checked(groups, advantages, self._plan.setup)
         drawn, memory = step.drawn or groups, _as_stored(step.memory)
         if not drawn:
             raise UserError("The step has no episodes. Sample some, and give their groups to the update.")
         rate = self._plan.optimizer.rate(step.number) if self._plan.optimizer.rate else None
-        self._whole = False
         updates = [self._learner.update(rows, rate) for rows in minibatches(groups, values, self._plan.batching)]
         sampled = self._progress["sampled_tokens"] + step.sampled_tokens
         self._progress |= {"step": step.number, "position": self._problems.position, "sampled_tokens": sampled}
-        self._progress["memory"], self._step, self._whole = memory, None, True
+        self._progress["memory"], self._step, self._updates_at_step_end = memory, None, self._learner.updates
         if not (any(updates) and values.any()):
             self._warn_idle()
 
@@ -151,14 +159,18 @@ class BaseTrainer:
             )  # fmt: skip
 
 
-def _checked(groups: Sequence[Group], advantages: ArrayLike) -> np.ndarray:
+def _checked(groups: Sequence[Group], advantages: ArrayLike, setup: Setup) -> np.ndarray:
     values = np.asarray(advantages, np.float32)
     size = len(groups), max((len(group.episodes) for group in groups), default=0)
     turns = max((len(episode.turns) for group in groups for episode in group.episodes), default=0)
-    if groups and (values.shape[:2] != size or values.ndim > 3 or values.shape[2:] < (turns,) * (values.ndim - 2)):
+    if groups and values.shape not in (
+        size,
+        (*size, turns),
+        (*size, max(turns, setup.task.max_turns + setup.revisions)),
+    ):
         raise UserError(
             f"The advantages have the shape {values.shape}. For these groups give [B, G] = {size}, "
-            f"or [B, G, T] with T at least {turns}."
+            f"or [B, G, T] = {(*size, turns)} for turns."
         )
     return values
 
