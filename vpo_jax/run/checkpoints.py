@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +10,7 @@ import jax
 
 from vpo_jax.errors import UserError, import_extra
 from vpo_jax.model import hosts
-from vpo_jax.types import Json, Tree
+from vpo_jax.types import Json, Tree, Value
 
 
 class CheckpointError(OSError):
@@ -28,14 +28,12 @@ class Checkpoints:
         import orbax.checkpoint as ocp
 
         self.location = check_location(location)
-        self._ocp, self._best = ocp, ocp.checkpoint_managers.CustomSteps([])
+        self._ocp, self._keep, self._best = ocp, keep or 0, None
         if keep is None:
             options = ocp.CheckpointManagerOptions(create=False)
         else:
             _check_shared(self.location)
-            policies = [ocp.checkpoint_managers.LatestN(keep), self._best]
-            preserved = ocp.checkpoint_managers.AnyPreservationPolicy(policies)
-            options = ocp.CheckpointManagerOptions(preservation_policy=preserved, cleanup_tmp_directories=True)
+            options = ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True)
         with self._explained("open"):
             self._manager = ocp.CheckpointManager(self.location, options=options)
 
@@ -65,11 +63,15 @@ class Checkpoints:
         """Returns once the arrays are copied. The files are written, and old ones removed, in the background."""
         args = self._ocp.args
         items = {name: args.StandardSave(tree) for name, tree in state.items() if jax.tree.leaves(tree)}
-        self._best.steps = [progress.get("best", {}).get("step")]
+        self._best = progress.get("best", {}).get("step")
         with self._explained("write"):
             self._manager.save(
                 progress["step"], args=args.Composite(**items, progress=args.JsonSave(progress)), force=True
             )
+
+    def should_preserve(self, checkpoints: Sequence[Value], *, context: object) -> list[bool]:
+        """Orbax asks this at each save, with the checkpoints in order."""
+        return [x.step == self._best or place >= len(checkpoints) - self._keep for place, x in enumerate(checkpoints)]
 
     def check(self) -> None:
         """Raises if a save has failed in the background."""
