@@ -44,7 +44,7 @@ def test_a_reply_depends_on_its_prompt_its_number_and_the_seed_alone(maze_run):
         ("one text", {}, r"Write \[prompt\]"),
         (CHAT, {}, r"Write \[prompt\]"),
         ([[{"role": "user"}]], {}, r"prompts\[0\]"),
-        ([3], {}, r"prompts\[0\]"),
+        ([3], {}, "each text or a list of messages"),
         (["a"], {"n": 0}, "n is 0"),
         (["a"], {"temperature": -1}, "at least 0"),
         (["a"], {"max_new_tokens": 9000}, "context of 8192"),

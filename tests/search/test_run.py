@@ -94,9 +94,9 @@ def test_revision_follows_its_definition_and_a_smaller_budget_is_its_beginning(s
 
     shorter = vpo_jax.run_search(dataclasses.replace(config, budget=2)).metrics
     assert all(found.metrics[name] == value for name, value in shorter.items() if "@" in name)
-    with pytest.raises(UserError, match="holds the results of something else: search"):
+    with pytest.raises(UserError, match="holds a different evaluation: search"):
         vpo_jax.run_search(dataclasses.replace(config, stop="vote"))
-    with pytest.raises(UserError, match="holds the results of something else: search"):
+    with pytest.raises(UserError, match="holds a different evaluation: search"):
         vpo_jax.evaluate(guessing(kind=EvalConfig, out=tmp_path / "out"))
 
 

@@ -28,15 +28,16 @@ class TestSet:
     """Which problems are tested, and how they are posed."""
 
     records: Sequence[Record]
+    among: Sequence[int] = ()  # their indices; empty for all
     prompts: int  # at most
     candidates: int  # in a reply
     goal: str | None
     seed: int
     max_prompt_tokens: int
 
-    def pose(self, task: Task, chat: Chat, among: Sequence[int] = (), *, review: bool = False) -> list[Problem]:
-        """Problems spread evenly over the records, or over those `among` them. Long prompts are dropped and counted."""
-        among, limit, problems = among or range(len(self.records)), self.max_prompt_tokens, []
+    def pose(self, task: Task, chat: Chat, *, review: bool = False) -> list[Problem]:
+        """Problems spread evenly over the records. Long prompts are dropped and counted."""
+        among, limit, problems = self.among or range(len(self.records)), self.max_prompt_tokens, []
         chosen = [among[i] for i in np.linspace(0, len(among) - 1, min(self.prompts, len(among))).round().astype(int)]
         if len(chosen) < len(among):
             _log.info("Taking %d of the %d records.", len(chosen), len(among))

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -30,6 +30,8 @@ from vpo_jax.tasks.registry import make_task, task_spec
 from vpo_jax.types import Json, Problem, Record
 from vpo_jax.user_file import LABEL
 
+_Select = Callable[[Task, Sequence[Record], Record], Sequence[int]]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Testbed:
@@ -46,8 +48,13 @@ class Testbed:
     label: Json  # what the results are of
 
     @classmethod
-    def open(cls, config: TestbedSettings, *, inside_run: str | None) -> Self:
-        """`inside_run` is where in a run's folder the results go without `out`. With None they go nowhere."""
+    def open(cls, config: TestbedSettings, *, inside_run: str | None, select: _Select = lambda *_: ()) -> Self:
+        """Resolves a config.
+
+        Args:
+          inside_run: where in a run's folder the results go without `out`. With None they go nowhere.
+          select: checks the task, the records and their label before the model is sought, and may pick some records.
+        """
         values, run = inherit(vars(config))
         same_task = run and (config.task is None or task_spec(config.task) == run["task"])
         if run and same_task:
@@ -63,15 +70,16 @@ class Testbed:
         task = presets.task_for(name, values["task"], values["task_options"])
         records, mesh = open_records(task, data, "test"), make_mesh(config.mesh)
         values = fill(values, temperature=presets.preset(task.small)["eval_temperature"])
+        data = resolved(data) if isinstance(data, str | None) else LABEL + records_checksum(records)
+        label = _label(task_spec(values["task"]), data, values["task_options"], values["temperature"])
+        among = select(task, records, label)
         values = presets.with_lengths(values, task, presets.context_of(name))
         step = ModelSource.find(name, config.step).step if run or config.step else None
         if run and inside_run:
             values = fill(values, out=Path(name, inside_run + f"-step-{step}" * bool(config.step)))
-        data = resolved(data) if isinstance(data, str | None) else LABEL + records_checksum(records)
-        label = _label(task_spec(values["task"]), data, values["task_options"], values["temperature"])
         return cls(
             task=task,
-            tests=part(TestSet, values, records=records),
+            tests=part(TestSet, values, records=records, among=among),
             model=part(ModelPlan, values, mesh=mesh),
             step=config.step and step,
             limits=part(Limits, values),
@@ -82,12 +90,12 @@ class Testbed:
         )
 
     @contextlib.contextmanager
-    def load(self, among: Sequence[int] = (), *, review: bool = False) -> Iterator[tuple[Collector, list[Problem]]]:
+    def load(self, *, review: bool = False) -> Iterator[tuple[Collector, list[Problem]]]:
         """Claims the folder, poses the problems and loads the policy."""
         hosts.on_first_host(self.claim)
         source = tiny.find_model(self.model, self.task, self.tests.seed, step=self.label["step"])
         task, chat = with_tokenizer(self.task, source.folder), Chat.load(source.folder, thinking=self.model.thinking)
-        problems = self.tests.pose(task, chat, among, review=review)
+        problems = self.tests.pose(task, chat, review=review)
         with PoolScorer(task, workers=self.workers, shared=self.model.mesh.is_multi_process) as scorer:
             pool, engine = scorer.pool, Engine(source.load(self.model), chat, self.sampling)
             pool.wait_ready()
@@ -112,7 +120,7 @@ def inherit(given: Record) -> tuple[Json, Json | None]:
     values, run = dict(given), None
     if (given["run"] is None) == (given["model"] is None):
         problem = "Both --run and --model name the policy" if given["run"] else "No policy is given"
-        raise UserError(f"{problem}. Pass either --run=RUN, or --model with --task.")
+        raise UserError(f"{problem}. Pass --run=RUN or --model, the latter with --task.")
     if given["run"] is not None:
         if (description := read_description(Path(given["run"]).expanduser())) is None:
             raise UserError(f"{given['run']} holds no run. Give --run the --out of a `vpo train`, or use --model.")

@@ -57,7 +57,7 @@ def generate(
     _Arguments(n, max_new_tokens, temperature, top_k, top_p, seed)
     if not isinstance(policy, Policy):
         raise UserError(f"generate takes a policy, not {policy!r:.80}. Get one from `vpo_jax.load_policy`.")
-    if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
+    if isinstance(prompts, str) or not all(isinstance(prompt, str | list | tuple) for prompt in prompts):
         raise UserError("generate takes a list of prompts, each text or a list of messages. Write [prompt] for one.")
     folder, context = policy.origin.require(), policy.spec.architecture.context
     chat = _load_chat(folder, policy.origin.thinking if thinking is None else thinking, folder.stat().st_mtime_ns)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from vpo_jax.search.rules import RULES
 from vpo_jax.search.searcher import ProblemSearch, Searcher, SearchPlan
 from vpo_jax.settings import Location
 from vpo_jax.tasks.base import SingleTurnTask, Task
-from vpo_jax.types import Problem
+from vpo_jax.types import Problem, Record
 
 _TOO_LONG = {
     "revision": "%d prompts for a revision did not fit the context, and a fresh answer was sampled for each.",
@@ -35,9 +36,8 @@ def run_search(config: SearchConfig) -> Evaluation:
 
     The metrics are `solved@k`, `score@k`, `reached@k`, `tokens@k` and `tries@k`, for k = 1, 2, 4, … and the budget.
     """
-    testbed = Testbed.open(config, inside_run=f"search/{config.strategy}-{config.stop}")
-    among = _unsolved(config.unsolved_in, testbed) if config.unsolved_in else range(len(testbed.tests.records))
-    _check(config, testbed, among)
+    folder = f"search/{config.strategy}-{config.stop}"
+    testbed = Testbed.open(config, inside_run=folder, select=functools.partial(_select, config))
     own = {name: getattr(config, name) for name in ("strategy", "stop", "width", "branching", "unsolved_in")}
     label = testbed.label | {"search": {name: value for name, value in own.items() if value is not None}}
     rule, task, independent = RULES[config.stop], testbed.task, config.strategy == "best_of_n"
@@ -48,7 +48,7 @@ def run_search(config: SearchConfig) -> Evaluation:
 
     searches: list[ProblemSearch] = []
     with (
-        testbed.load(among, review=config.stop == "public" or not independent) as (collector, problems),
+        testbed.load(review=config.stop == "public" or not independent) as (collector, problems),
         progress_bar(config.strategy, len(problems) * config.budget, unit="candidate") as advance,
     ):
         searcher = Searcher(plan, collector, advance)
@@ -81,8 +81,9 @@ def _strategies(
         yield lambda _: strategies.Revise() if config.strategy == "revise" else strategies.Resample()
 
 
-def _check(config: SearchConfig, testbed: Testbed, among: Sequence[int]) -> None:
-    task = testbed.task
+def _select(config: SearchConfig, task: Task, records: Sequence[Record], label: Record) -> Sequence[int]:
+    """The records to search, once it is clear that they can be."""
+    among = _unsolved(config.unsolved_in, len(records), label) if config.unsolved_in else range(len(records))
     if not isinstance(task, SingleTurnTask):
         raise UserError(f"Search needs a task with one answer, and {task.name!r} takes turns. Use `vpo eval` on it.")
     if config.strategy == "evolve":
@@ -90,8 +91,8 @@ def _check(config: SearchConfig, testbed: Testbed, among: Sequence[int]) -> None
     elif config.strategy in ("mcts", "ab_mcts"):
         strategies.tree_algorithm(config.strategy, 1)
     if config.stop != "public":
-        return
-    unchecked = sum(task.public(testbed.tests.records[index]) is None for index in among)
+        return among
+    unchecked = sum(task.public(records[index]) is None for index in among)
     if unchecked == len(among):
         raise UserError(
             f"These records of {task.name!r} have no public checks to stop on. Pass --stop=vote, --stop=confidence or "
@@ -101,20 +102,21 @@ def _check(config: SearchConfig, testbed: Testbed, among: Sequence[int]) -> None
         _log.warning(
             "%d records have no public checks. They spend the budget, and return their last answer.", unchecked
         )
+    return among
 
 
-def _unsolved(folder: Location, testbed: Testbed) -> list[int]:
+def _unsolved(folder: Location, records: int, label: Record) -> list[int]:
     """The records that an evaluation sampled, and never solved."""
     results = Path(folder).expanduser() / "results.json"
     if not results.is_file():
         raise UserError(f"{folder} holds no evaluation. Give --unsolved_in the --out of a `vpo eval`, or RUN/eval.")
-    wanted = {name: testbed.label[name] for name in ("task", "data", "task_options")}
+    wanted = {name: label[name] for name in ("task", "data", "task_options")}
     if changes := differences({"task": None} | read_json(results), wanted):
         raise UserError(
             f"The evaluation in {folder} is of other problems: {changes[0]}. Pass the same to both commands."
         )
     pools = by_prompt(read_candidates(results.with_name("candidates.jsonl")))
-    if not all(name.isdecimal() and int(name) < len(testbed.tests.records) for name in pools):
+    if not all(name.isdecimal() and int(name) < records for name in pools):
         raise UserError(f"The table in {folder} names problems that these records lack. Run `vpo eval` again.")
     unsolved = [int(name) for name, pool in pools.items() if not any(row.solved for row in pool)]
     if not unsolved:
