@@ -43,7 +43,7 @@ def lay_out(spec: ModelSpec, cache_tokens: int, *, count: int, group: int, place
     shards, continuous = spec.mesh.shape["fsdp"], backends.uses_cudnn(spec)
     count = -(-count // shards)  # From here on, counts are for one shard.
     if continuous:
-        places, capacity = power_of_two(places), bucket(room)
+        places, capacity = min(power_of_two(places), round_up(places, 1024)), bucket(room)  # few shapes to compile
         prompts = groups = count
         if count * (places + group * capacity) > cache_tokens or count * group > _MAXIMUM_ROWS:
             # A prompt stays until its longest reply ends, so more prompts are held than the rows could serve in full.
