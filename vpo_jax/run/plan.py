@@ -108,7 +108,7 @@ def make_plan(
         f"--{name}={value}" for name, value in presets.FOR_GPUS.items() if values[name] == getattr(TrainConfig, name)
     ]
     if platform == "gpu" and slower and not task.small:
-        _log.warning("On a GPU, a step is several times as fast with %s.", " ".join(slower))
+        _log.warning("On a GPU, steps are faster with %s.", " ".join(slower))
 
     setup = part(Setup, values, task=task, records=records)
     _check_method(method, setup)
