@@ -31,13 +31,14 @@ def own(run):
     return train
 
 
-def test_a_run_records_what_it_did(run):
+def test_a_run_records_what_it_did(run, capsys):
     folder = run(method="vpo", max_new_tokens=None, steps=3, eval_every=2, eval_prompts=4, eval_pool=24)
     lines = read_lines(folder / "metrics.jsonl")
     assert [line["step"] for line in lines] == [1, 2, 3]
     wanted = "loss reward grad_norm step_seconds reward/gold diversity entropy kl truncated unparsed no_gradient"
     assert all(isinstance(line[name], float) for line in lines for name in wanted.split())
     assert lines[0]["logprob_gap"] < 1e-5 and lines[0]["kl"] < 1e-9 < lines[2]["kl"] and lines[0]["grad_norm"] > 0
+    assert "The checkpoint with the highest best@24 is" in capsys.readouterr().err
     assert ["eval/best@24" in line for line in lines] == [False, True, False]
     assert len(vpo_jax.read_candidates(folder / "eval" / "candidates.jsonl")) == 4 * 24
     described = json.loads((folder / "config.json").read_text())
@@ -200,14 +201,19 @@ def test_a_run_is_not_evaluated_on_its_training_records(own):
         own(len, "other", eval_every=1)
 
 
-def test_evaluation_starts_at_step_0_and_the_best_checkpoint_is_kept_and_can_be_chosen(run, tmp_path, capsys):
-    # At this rate the policy falls apart, so its best step is an early one.
+def test_evaluation_starts_at_step_0_and_the_best_checkpoint_is_kept(run, tmp_path, capsys, monkeypatch):
+    marks, best = iter([9, 1, 3, 2, 1, 2, 0]), 2  # Step 0 has no checkpoint.
+
+    def marked(*given, **options):
+        summary = vpo_jax.summarize(*given, **options)
+        return dataclasses.replace(summary, metrics=summary.metrics | {"mark": next(marks)})
+
+    monkeypatch.setattr("vpo_jax.run.trainer.summarize", marked)
     settings = {"eval_every": 1, "eval_prompts": 4, "eval_pool": 8, "keep_checkpoints": 1, "learning_rate": 2e-2}
-    run(**settings, steps=3, checkpoint_every=1)
-    folder = run(**settings, steps=5, checkpoint_every=1)
+    run(**settings, best_metric="mark", steps=3, checkpoint_every=0)
+    folder = run(**settings, best_metric="mark", steps=5, checkpoint_every=1)
     found = {line["step"]: line["metrics"] for line in read_lines(folder / "evaluations.jsonl")}
-    best = max(range(1, 6), key=lambda step: (found[step]["best@8"], found[step]["best@1"]))
-    assert list(found) == [0, 1, 2, 3, 4, 5] and best < 4
+    assert list(found) == [0, 1, 2, 3, 4, 5]
     assert sorted(os.listdir(folder / "checkpoints")) == [str(best), "5"]
     summary = capsys.readouterr().err.rpartition("The run in")[2]
     assert f"Evaluation at step 5: best@1 {found[5]['best@1']:.3f}" in summary and f"is step {best}." in summary
