@@ -20,8 +20,8 @@ def test_every_arm_of_a_study_is_a_valid_run(name):
 
 
 def test_the_baselines_hold_every_single_turn_method():
-    elsewhere = {"outcome", "reves", "vprm"}  # Each has a study on its own kind of task.
-    assert {name for name, m in METHODS.items() if not m.by_turn} - set(find_study("baselines").arms) == elsewhere
+    elsewhere = {"outcome", "reves", "vprm", "vpr", "mc_pr", "rlvp"}  # Each has a study on its own kind of task.
+    assert set(METHODS) - set(find_study("baselines").arms) == elsewhere
 
 
 def test_the_maze_study_writes_its_results_and_keeps_its_folder(tmp_path):
