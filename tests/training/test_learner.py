@@ -171,7 +171,7 @@ def test_turns_merge_while_each_context_extends_the_last():
 def test_the_rate_warms_up_and_decays():
     rate = step_plan(learning_rate=2.0, warmup_steps=4).optimizer.rate
     assert [rate(step) for step in (1, 4, 9)] == [0.5, 2, 2]
-    rate = step_plan(learning_rate=2.0, decay_steps=10).optimizer.rate
+    rate = step_plan(learning_rate=2.0, decay_steps=10, steps=10).optimizer.rate
     assert [rate(step) for step in (1, 6, 11, 15)] == pytest.approx([2, 1, 0, 0], abs=1e-12)
 
 
