@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import random
 import zlib
 from collections.abc import Sequence
@@ -16,7 +17,13 @@ from vpo_jax.types import Json, Record
 
 _CHOICES, _DECOYS = 12, 4  # A question with many clusters gets more choices, so that it has this many decoys.
 _ONE, _THREE = {"max_new_tokens": 6}, {"max_new_tokens": 18, "group_size": 5}
-_WARM_START: Json = {"method": "sft", "prompts_per_step": 4, "demonstrations": 4, "learning_rate": 1e-4}
+_RUNS: Json = {"prompts_per_step": 4, "checkpoint_minutes": 5, "keep_checkpoints": 1}
+_SFT: Json = {**_RUNS, "method": "sft", "seed": 0, "warmup_steps": 5, "remat": "none"}
+# The warm start's stages, each with its share of the steps. Replies of one answer cost half as much, so most are those.
+_STAGES: dict[str, tuple[float, Json]] = {
+    "one_answer": (0.85, {"candidates": 1, "demonstrations": 16, "learning_rate": 1e-4}),
+    "warm_start": (0.15, {"demonstrations": 4, "learning_rate": 3e-5}),
+}
 
 
 def split_questions(data: Sequence[Record], tests: Sequence[Record] | None) -> dict[str, list[Record]]:
@@ -47,11 +54,14 @@ def _start(trial: Trial) -> Start:
     for name, records in trial.splits.items():
         files[name] = str(trial.folder / f"{name}.jsonl")
         Path(files[name]).write_text("".join(f"{json.dumps(record)}\n" for record in records))
-    out, steps = trial.folder / "warm_start", trial.sizes["warm_start_steps"]
-    shared: Json = {"task": trial.task, "data": files["train"], "seed": trial.seed, "remat": "none"}
-    fit(TrainConfig(**shared, **_WARM_START, model=str(trial.model), steps=steps, decay_steps=steps, out=str(out)))
+    model = str(trial.model)
+    for stage, (share, own) in _STAGES.items():
+        out, steps = str(trial.folder / stage), math.ceil(share * trial.sizes["warm_start_steps"])
+        settings: Json = {"task": trial.task, "data": files["train"], "steps": steps, "decay_steps": steps}
+        fit(TrainConfig(**_SFT, **own, **settings, model=model, out=out))
+        model = out
     training = {"data": files["train"], "warm_start_steps": None}
-    return Start(out, training, {"data": files["test"]}, {"data": files["validation"]}, _ONE)
+    return Start(Path(model), training, {"data": files["test"]}, {"data": files["validation"]}, _ONE)
 
 
 PROTOQA = Study(
@@ -62,17 +72,18 @@ PROTOQA = Study(
         "choosing is what is hard. Its figures do not compare with those of the open task.",
         "coverage@k is the expected share of people whose cluster one of k samples hits. max_answers@3 is the official "
         "Max Answers@3 of a pool's three most frequent answers.",
-        "Every method starts from one warm start (base): {model}, after {warm_start_steps} steps of sft on the answers "
-        "of random people. Each then takes {steps} steps of 4 questions × 15 answers, without KL. vpo and multi_rlvr "
-        "write the 15 as 5 replies of 3. max_at_k, multi_axis and vpo_pool train the best of 10.",
+        "Every method starts from one warm start (base), which is the same under every seed: {model}, after "
+        "{warm_start_steps} steps of sft on the answers of random people. Each then takes {steps} steps of 4 questions "
+        "× 15 answers, without KL. vpo and multi_rlvr write the 15 as 5 replies of 3. max_at_k, multi_axis and "
+        "vpo_pool train the best of 10.",
         "The metrics are for {prompts} unseen questions, 15 answers each, at the temperature that gave that policy the "
         "highest coverage@10 on other questions. Seed {seed}.",
     ),
     tasks=("protoqa",),
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
-    warm_start_steps=100,
-    steps=30,
-    training={"prompts_per_step": 4, "group_size": 15, "learning_rate": 6e-5, "kl_coef": 0.0, "checkpoint_minutes": 5},
+    warm_start_steps=200,
+    steps=25,
+    training={**_RUNS, "group_size": 15, "learning_rate": 2e-5, "kl_coef": 0.0},
     arms={
         "grpo": {"method": "grpo", **_ONE},
         **{name: {"method": name, "k": 10, **_ONE} for name in ("max_at_k", "multi_axis")},
@@ -90,7 +101,7 @@ PROTOQA = Study(
     ),
     split=split_questions,
     start=_start,
-    temperatures=(0.7, 1.0, 1.4, 2.0),
+    temperatures=(0.8, 1.0, 1.3),
     chosen_by="coverage@10",
     validation_prompts=30,
 )

@@ -46,6 +46,7 @@ def table(replies, record=RECORD):
         ("<think>dog</think>cat", 1),
         ("<answer>fish</answer>", 2),
         ("St. Bernard Jr.", 3),
+        ("- cat\n- dog", 1),
         ("dog, cat, fish", None),
         ("a dog", None),
         ("<think>dog", None),
@@ -53,6 +54,14 @@ def table(replies, record=RECORD):
 )
 def test_an_answer_hits_at_most_one_cluster_by_exact_match(reply, cluster):
     assert score(reply).candidates[0].rewards == tuple(float(i == cluster) for i in range(4))
+
+
+def test_among_choices_a_demonstration_is_a_line_of_the_prompt_and_scores():
+    record = TASK.prepare(RAW | {"choices": ["cat", "rock", "dog", "puppy", "fish", "st. bernard jr."]})
+    lines, rng = TASK.prompt(record)[-1]["content"].splitlines(), random.Random(0)
+    assert lines[-1] == TASK.prompt(RECORD)[-1]["content"] == "Name a pet."
+    shown = {TASK.example(record, rng) for _ in range(100)}
+    assert shown == set(lines[:6]) - {"- rock"} and all(score(x, record).candidates[0].solved for x in shown)
 
 
 def test_clusters_weigh_their_share_of_people_and_a_prepared_record_reads_again():

@@ -11,6 +11,7 @@ from vpo_jax.tasks.parsing import after_reasoning, last_element
 from vpo_jax.types import Json, Message, Record
 
 _MAX_CHARACTERS = 50  # of an answer, as in the official evaluator
+_BULLET = "- "
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,10 +40,11 @@ class ProtoQA(SingleTurnTask):
     def prompt(self, record: Record) -> str | list[Message]:
         if self.small:
             return " ".join([record["question"], *record["choices"]])
-        among = f"\nChoices: {', '.join(record['choices'])}" if record["choices"] else ""
+        listed = "".join(f"{_BULLET}{choice}\n" for choice in record["choices"])
+        how = "with one of the choices" if listed else "as many people would, in one to three words"
         return [
-            {"role": "system", "content": "Answer as many people would, in one to three words."},
-            {"role": "user", "content": record["question"].strip() + among},
+            {"role": "system", "content": f"Answer {how}."},
+            {"role": "user", "content": f"{listed}\n{record['question']}".strip()},
         ]
 
     def ask_for_several(self, count: int) -> str:
@@ -51,9 +53,9 @@ class ProtoQA(SingleTurnTask):
         return f"Give {count} different answers, from <{self.tag}_1>...</{self.tag}_1> on."
 
     def parse(self, record: Record, text: str) -> str | None:
-        """The first line. Punctuation at its ends is dropped, unless people wrote it too."""
+        """The first line, without a bullet. Punctuation at its ends is dropped, unless people wrote it too."""
         text = after_reasoning(text)
-        answer = _spelling((last_element(text, self.tag) or text).strip().partition("\n")[0])
+        answer = _spelling((last_element(text, self.tag) or text).strip().partition("\n")[0].removeprefix(_BULLET))
         return (answer if any(self.reward(record, answer)) else answer.strip(" .,;:!?\"'*")) or None
 
     def reward(self, record: Record, answer: str) -> Sequence[float]:
@@ -64,9 +66,9 @@ class ProtoQA(SingleTurnTask):
         return any(rewards)
 
     def example(self, record: Record, rng: random.Random) -> str:
-        """The answer of a random person."""
+        """The answer of a random person. Among choices it is a line of their list, which a small model can copy."""
         (cluster,) = rng.choices(record["clusters"], self.weights(record))
-        return str(rng.choice(cluster["answers"]))
+        return f"{_BULLET if record['choices'] else ''}{rng.choice(cluster['answers'])}"
 
 
 def _spelling(text: str) -> str:
