@@ -7,26 +7,17 @@ A seed's interval is a bootstrap over its test problems. The last is Student's, 
 """
 
 import itertools
-import json
-from pathlib import Path
 
 from absl import app, flags
 from scipy import stats
+from seeds import FLAGS, candidates, folders, results
 
-from vpo_jax.evaluation.candidates import CandidateRow, read_candidates
 from vpo_jax.evaluation.metrics import Estimates, paired_differences
 from vpo_jax.evaluation.sections import cell
 
-flags.DEFINE_string("name", "courier", "the study")
-flags.DEFINE_list("seeds", ["0", "1", "2"], "two or more")
-flags.DEFINE_string("out", "runs", "each seed is in OUT/NAME-SEED")
 flags.DEFINE_list("metrics", ["weighted_best@3", "weighted_best@10"], "each gets a table")
 flags.DEFINE_list("baselines", ["grpo", "max_at_k", "base"], "the arms that the others are compared with")
-FLAGS = flags.FLAGS
-
-
-def candidates(folder: Path, arm: str) -> list[CandidateRow]:
-    return read_candidates(folder / arm / ("" if arm == "base" else "eval") / "candidates.jsonl")
+FLAGS.set_default("name", "courier")
 
 
 def over_seeds(seeds: list[Estimates], metric: str) -> Estimates:
@@ -35,16 +26,14 @@ def over_seeds(seeds: list[Estimates], metric: str) -> Estimates:
 
 
 def main(_: list[str]) -> None:
-    folders = [Path(FLAGS.out) / f"{FLAGS.name}-{seed}" for seed in FLAGS.seeds]
-    arms = json.loads((folders[0] / "results.json").read_text())["methods"]
     gains = {
-        f"`{arm}` − `{baseline}`": [paired_differences(candidates(x, arm), candidates(x, baseline)) for x in folders]
-        for arm, baseline in itertools.product(arms, FLAGS.baselines)
+        f"`{arm}` − `{baseline}`": [paired_differences(candidates(x, arm), candidates(x, baseline)) for x in folders()]
+        for arm, baseline in itertools.product(results(folders()[0]), FLAGS.baselines)
         if arm not in FLAGS.baselines
     }
     for metric in FLAGS.metrics:
         print(f"| {metric} | {' | '.join(f'seed {seed}' for seed in FLAGS.seeds)} | over the seeds |")
-        print("|---" * (len(folders) + 2) + "|")
+        print("|---" * (len(FLAGS.seeds) + 2) + "|")
         for pair, seeds in gains.items():
             print(f"| {pair} | {' | '.join(cell(x, metric, sign=True) for x in [*seeds, over_seeds(seeds, metric)])} |")
         print()

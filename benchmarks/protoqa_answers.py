@@ -1,4 +1,4 @@
-"""Prints where each policy's answers fall in the ProtoQA study, and what a blind pick among the choices covers.
+"""Prints where each policy's answers fall in a ProtoQA study, and what a blind pick among the choices covers.
 
 python benchmarks/seeds.py --name=protoqa --data=protoqa.jsonl
 python benchmarks/protoqa_answers.py
@@ -7,14 +7,15 @@ python benchmarks/protoqa_answers.py
 import itertools
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import fmean
 
 from absl import app
-from seeds import FLAGS, print_table
+from seeds import FLAGS, candidates, folders, print_table, results
 
-from vpo_jax.evaluation.candidates import CandidateRow, by_prompt, read_candidates
+from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
 from vpo_jax.types import Record
+
+FLAGS.set_default("name", "protoqa")
 
 
 def placement(pool: Sequence[CandidateRow], question: Record) -> dict[str, float]:
@@ -32,11 +33,11 @@ def placement(pool: Sequence[CandidateRow], question: Record) -> dict[str, float
 
 def main(_: list[str]) -> None:
     seeds: list[dict[str, dict[str, float]]] = []
-    for folder in (Path(FLAGS.out) / f"protoqa-{seed}" for seed in FLAGS.seeds):
+    for folder in folders():
         questions = [json.loads(line) for line in (folder / "test.jsonl").read_text().splitlines()]
         seeds.append({})
-        for arm in json.loads((folder / "results.json").read_text())["methods"]:
-            pools = by_prompt(read_candidates(folder / arm / ("" if arm == "base" else "eval") / "candidates.jsonl"))
+        for arm in results(folder):
+            pools = by_prompt(candidates(folder, arm))
             found = [placement(pool, questions[int(index)]) for index, pool in pools.items()]
             seeds[-1][arm] = {name: fmean(figures[name] for figures in found) for name in found[0]}
     print_table(seeds)

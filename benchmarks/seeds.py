@@ -13,11 +13,25 @@ from pathlib import Path
 
 from absl import app, flags
 
+from vpo_jax.evaluation.candidates import CandidateRow, read_candidates
+
 flags.DEFINE_string("name", "maze", "the study")
 flags.DEFINE_list("seeds", ["0", "1", "2"], "two or more")
 flags.DEFINE_string("out", "runs", "each seed goes to OUT/NAME-SEED")
 flags.DEFINE_string("data", None, "the records of a study that needs them")
 FLAGS = flags.FLAGS
+
+
+def folders() -> list[Path]:
+    return [Path(FLAGS.out) / f"{FLAGS.name}-{seed}" for seed in FLAGS.seeds]
+
+
+def results(folder: Path) -> dict[str, dict[str, float]]:
+    return json.loads((folder / "results.json").read_text())["methods"]
+
+
+def candidates(folder: Path, arm: str) -> list[CandidateRow]:
+    return read_candidates(folder / arm / ("" if arm == "base" else "eval") / "candidates.jsonl")
 
 
 def print_table(seeds: list[dict[str, dict[str, float]]]) -> None:
@@ -31,15 +45,12 @@ def print_table(seeds: list[dict[str, dict[str, float]]]) -> None:
 
 
 def main(_: list[str]) -> None:
-    seeds = []
-    for seed in FLAGS.seeds:
-        folder = Path(FLAGS.out) / f"{FLAGS.name}-{seed}"
+    for seed, folder in zip(FLAGS.seeds, folders(), strict=True):
         if not (folder / "results.json").exists():
             command = ["study", f"--name={FLAGS.name}", f"--seed={seed}", f"--out={folder}"]
             command += [f"--data={FLAGS.data}"] if FLAGS.data else []
             subprocess.run([sys.executable, "-m", "vpo_jax", *command], check=True, stdout=sys.stderr)
-        seeds.append(json.loads((folder / "results.json").read_text())["methods"])
-    print_table(seeds)
+    print_table([results(folder) for folder in folders()])
 
 
 if __name__ == "__main__":

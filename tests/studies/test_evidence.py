@@ -5,12 +5,14 @@ import itertools
 import json
 import random
 
+import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 import vpo_jax
 from tests.support import metrics_of
-from vpo_jax import EvalConfig, UserError
+from vpo_jax import EvalConfig, Rewards, UserError, kernels
 from vpo_jax.evaluation.candidates import CandidateRow
 from vpo_jax.run import tiny
 from vpo_jax.studies import run, testing
@@ -92,6 +94,31 @@ def test_the_protoqa_study_starts_from_the_given_model_and_keeps_to_its_data(tmp
     assert max(row.tokens for row in vpo_jax.read_candidates(tmp_path / "base/candidates.jsonl")) == 6
     with pytest.raises(UserError, match="data is"):
         vpo_jax.run_study("protoqa", out=tmp_path, data=QUESTIONS[1:], model=model)
+
+
+def test_in_the_study_of_sets_the_warm_start_writes_three_answers_too(tmp_path, monkeypatch):
+    shrink(monkeypatch, "protoqa_sets", ["vpo_pool_sets"], temperatures=(1.0,))
+    task = make_task("protoqa", small=True)
+    model = tiny.warm_start(task, read_records(task, QUESTIONS), seed=0, steps=0)
+    results = vpo_jax.run_study("protoqa_sets", out=tmp_path, data=QUESTIONS, model=model)
+    for table in "base", "vpo_pool_sets/eval":
+        rows = vpo_jax.read_candidates(tmp_path / table / "candidates.jsonl")
+        assert [row.rollout for row in rows if row.prompt_id == "0"] == sorted([*range(5)] * 3)
+    assert vpo_jax.run_study("protoqa_sets", out=tmp_path, data=QUESTIONS, model=model) == results
+
+
+@pytest.mark.parametrize("arm", ["vpo_pool_sets", "multi_axis_sets"])
+def test_a_reply_is_credited_for_the_best_answer_among_three_replies(arm):
+    values = np.random.default_rng(0).random((1, 5, 3, 4))
+    key, pooled, real = jax.random.key(0), arm == "vpo_pool_sets", np.ones((1, 4), bool)
+    weights = np.asarray(kernels.dirichlet_weights(key, 100, 4, dim_mask=real))[0]
+    best = (values[0] @ (weights.T if pooled else np.eye(4))).max(1)
+    subsets = list(itertools.combinations(range(5), 3))
+    credits = np.array([np.mean([best[list(x)].max(0) for x in subsets if own in x], 0) for own in range(5)])
+    wanted = stats.zscore(credits.mean(1)) if pooled else stats.zscore(credits).sum(1)
+    rewards = Rewards(*[None] * len(Rewards._fields))._replace(values=values, mask=np.ones((1, 5), bool), dim_mask=real)
+    found = run.find_study("protoqa_sets").arms[arm]["method"](key, rewards)
+    np.testing.assert_allclose(found[0], wanted, atol=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -68,8 +68,8 @@ PROTOQA = Study(
     title="Set rewards and the strongest baselines, on ProtoQA",
     description=(
         "Each question has clusters of people's answers, and an answer hits at most one. This is a variant of ProtoQA: "
-        "the prompt lists one answer of each cluster among decoys from other questions, 12 choices in all, so that "
-        "choosing is what is hard. Its figures do not compare with those of the open task.",
+        "the prompt lists one answer of each cluster among decoys from other questions, 12 choices or more in all, "
+        "so that choosing is what is hard. Its figures do not compare with those of the open task.",
         "coverage@k is the expected share of people whose cluster one of k samples hits. max_answers@3 is the official "
         "Max Answers@3 of a pool's three most frequent answers.",
         "Every method starts from one warm start (base), which is the same under every seed: {model}, after "
@@ -92,7 +92,7 @@ PROTOQA = Study(
     },
     prompts=180,
     pool=15,
-    metrics=("coverage@1", "coverage@3", "coverage@10", "max_answers@3", "diversity", "unparsed", "temperature"),
+    metrics=("coverage@1", "coverage@3", "coverage@10", "max_answers@3", "temperature", "diversity", "unparsed"),
     write_page=functools.partial(
         write_coverage_page,
         families=("coverage", "max_answers"),

@@ -30,6 +30,7 @@ STUDIES = {
     "maze_hard": "maze_hard:MAZE_HARD",
     "distil": "distil:DISTIL",
     "protoqa": "protoqa:PROTOQA",
+    "protoqa_sets": "protoqa_sets:PROTOQA_SETS",
     "courier": "courier:COURIER",
     "vpr": "agents:VPR",
     "rlvp": "agents:RLVP",
@@ -56,7 +57,7 @@ def run_study(
     """Writes report.html and results.json, and returns the results. The same call again resumes.
 
     `task` picks among the study's tasks. `scale` multiplies the training steps, the warm start's too, and the number
-    of test problems. `model`, `data` and `eval_data` are for the study protoqa, which needs `data`.
+    of test problems. `model`, `data` and `eval_data` are for the ProtoQA studies, which need `data`.
     """
     study = find_study(name)
     task = task or study.tasks[0]
