@@ -4,11 +4,12 @@ import dataclasses
 
 import jax
 
-from vpo_jax import Rewards, kernels, method
+from vpo_jax import kernels
+from vpo_jax.methods.base import method
 from vpo_jax.methods.grpo import multi_axis, normalize
 from vpo_jax.studies.protoqa import PROTOQA
 from vpo_jax.studies.study import Start, Trial
-from vpo_jax.types import Json
+from vpo_jax.types import Json, Rewards
 
 _THREE: Json = {"candidates": 3, "max_new_tokens": 18}
 
