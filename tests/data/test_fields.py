@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from vpo_jax.data.fields import field, own_completion, prompt_field
+from vpo_jax.data.fields import field, own_completion, prompt_field, split_chat
 from vpo_jax.errors import FieldError
 
 MESSAGES = [{"role": "system", "content": ""}, {"role": "user", "content": "Hi"}]
@@ -77,3 +79,33 @@ def test_a_prompt_is_text_or_messages():
 def test_a_blank_completion_is_no_demonstration():
     assert own_completion({"completion": ""}) == own_completion({}) == {}
     assert own_completion({"completion": [{"role": "assistant", "content": "Yes"}]}) == {"completion": "Yes"}
+
+
+ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "7 x 8?"}]
+GOLD = {"role": "assistant", "content": "56"}
+SHARED = [{"from": "human", "value": "7 x 8?"}, {"from": "gpt", "value": "56"}]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [*ASKED, GOLD]},
+        {"prompt": None, "Messages": json.dumps([*ASKED, GOLD])},
+        {"conversations": [{"from": "system", "value": "Be brief."}, *SHARED]},
+        {"conversations": json.dumps(SHARED), "system": "Be brief."},
+        {"conversation": [ASKED[1], GOLD], "system": "Be brief."},
+    ],
+)
+def test_a_record_without_a_prompt_is_posed_as_its_chat_less_the_answer(record):
+    assert prompt_field(record, "prompt", "question") == ASKED
+    assert split_chat(record) == {"prompt": ASKED, "completion": "56"}
+    assert prompt_field({**record, "question": "Why?"}, "prompt", "question") == "Why?"
+
+
+def test_only_the_last_answer_of_a_chat_is_hidden_with_the_calls_that_led_to_it():
+    calling = {"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": {}}]}
+    past, work = [*ASKED, GOLD, ASKED[1]], [calling, {"role": "tool", "content": "56"}]
+    assert prompt_field({"messages": [*past, *work, GOLD]}, "prompt") == past
+    assert split_chat({"messages": [*past, *work]}) == {"prompt": [*past, *work]}
+    with pytest.raises(FieldError, match="no question"):
+        prompt_field({"messages": [GOLD]}, "prompt")

@@ -57,7 +57,7 @@ def test_content_becomes_text(role, content, text):
         ({"role": "assistant", "content": None, "tool_calls": []}, "content' must be text"),
         ({"tool_calls": [{"function": {}}]}, r"tool_calls\.0' names no function"),
         ({"tool_calls": [{"name": "f", "arguments": {"a": "\ud800"}}]}, "lone surrogate"),
-        ({"role": None, "from": "human", "value": "a"}, "role' is missing"),
+        ({"role": None, "content": "a"}, "role' is missing"),
     ],
 )
 def test_what_cannot_be_rendered_is_refused_by_name(message, error):

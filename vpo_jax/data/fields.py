@@ -12,6 +12,7 @@ T = TypeVar("T")
 Default = TypeVar("Default")
 
 _REQUIRED = object()
+_CHATS = "messages", "conversations", "conversation"
 
 
 @overload
@@ -61,7 +62,12 @@ def has_field(record: Record, name: str) -> bool:
 
 
 def prompt_field(record: Record, *names: str) -> str | list[Message]:
-    """The first of the fields `names` that is filled in, as text or as chat messages."""
+    """The first of the fields `names` that is filled in, as text or as chat messages; or else the record's chat.
+
+    The answer that such a chat ends with is left out.
+    """
+    if not any(has_field(record, name) for name in names) and (chat := own_chat(record)):
+        return chat[: _answer_start(chat, chat_name(record))]
     names = tuple(find_key(record, name) for name in names)
     present = [name for name in names if name in record]
     if not present and len(names) > 1:
@@ -69,6 +75,30 @@ def prompt_field(record: Record, *names: str) -> str | list[Message]:
         raise FieldError(names[0], f"(or {others}) is missing. Add it, or rename one of these: {_list_keys(record)}.")
     name = next((name for name in present if has_field(record, name)), (present or names)[0])
     return read_messages(record[name], name) if holds_messages(record.get(name)) else field(record, name, str)
+
+
+def chat_name(record: Record) -> str:
+    """The field that holds the record's whole chat, or "" if there is none."""
+    return next((find_key(record, name) for name in _CHATS if has_field(record, name)), "")
+
+
+def own_chat(record: Record) -> list[Message]:
+    """The record's whole chat, or []. ShareGPT's layout keeps the system message in a field beside it."""
+    if not (name := chat_name(record)):
+        return []
+    messages = read_messages(record[name], name)
+    if messages[0]["role"] != "system" and (system := field(record, "system", str, "")):
+        tools = {"tools": messages[0].pop("tools")} if "tools" in messages[0] else {}
+        return [{"role": "system", "content": system, **tools}, *messages]
+    return messages
+
+
+def split_chat(record: Record) -> Json:
+    """The record's chat as a "prompt" and, if it ends with an answer, a "completion". {} if it has no chat."""
+    if not (chat := own_chat(record)):
+        return {}
+    start = _answer_start(chat, name := chat_name(record))
+    return {"prompt": chat[:start]} | ({"completion": Demonstration.of(chat[start:], name)} if chat[start:] else {})
 
 
 def own_completion(record: Record) -> dict[str, str]:
@@ -89,6 +119,16 @@ def own_tools(record: Record) -> list[Json]:
     except FieldError:
         warn_once("The records' field 'tools' is no list of function schemas, so the chat template does not get it.")
         return []
+
+
+def _answer_start(chat: list[Message], name: str) -> int:
+    """If the assistant has the last word, all that follows the user's last message is the answer."""
+    if chat[-1]["role"] != "assistant":
+        return len(chat)
+    asking = [i for i, message in enumerate(chat) if message["role"] not in ("assistant", "tool", "ipython")]
+    if not asking:
+        raise FieldError(name, "has an answer but no question. Add the user's message, or remove the record.")
+    return asking[-1] + 1
 
 
 def _list_keys(record: Record) -> str:

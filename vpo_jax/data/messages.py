@@ -13,7 +13,15 @@ from vpo_jax.data.values import convert
 from vpo_jax.errors import FieldError
 from vpo_jax.types import Json, Message, Value
 
-_ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
+_ROLES = "system", "user", "assistant", "tool", "ipython"
+# The names that ShareGPT's files, OpenAI's API and Gemini's have for these roles.
+_CALLERS = "function_call", "function-call", "tool_call"  # Such a message is the assistant's, and holds calls as JSON.
+_OTHER_NAMES = {
+    "developer": "system",
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", *_CALLERS), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "function-response", "tool_response"), "tool"),
+}
 _TEXTS = "name", "tool_call_id", "reasoning_content", "reasoning", "thinking"
 _TEXT_PARTS = "text", "input_text", "output_text"
 _UNREAD = {"function_call": "Write it as `tool_calls`.", "audio": "Only text is read.", "images": "Only text is read."}
@@ -69,8 +77,8 @@ def holds_messages(value: object) -> bool:
     if not isinstance(value, str):
         return isinstance(value, list | tuple)
     try:
-        return value.lstrip().startswith("[") and "role" in json.loads(value)[0].keys()  # noqa: SIM118
-    except (ValueError, RecursionError, IndexError, AttributeError):
+        return value.lstrip().startswith("[") and _is_message(json.loads(value)[0])
+    except (ValueError, RecursionError, IndexError):
         return False
 
 
@@ -106,18 +114,26 @@ def is_taught(message: Message) -> bool:
     return bool(message["role"] == "assistant" and message.get("weight", 1))
 
 
+def _is_message(item: object) -> bool:
+    return isinstance(item, Mapping) and ("role" in item or {"from", "value"} <= item.keys())
+
+
 def _read_message(given: Json, name: str) -> Message:
     given = _filled(given)
+    given = {ours: given[key] for key, ours in (("from", "role"), ("value", "content")) if key in given} | given
     if "role" not in given:
         raise FieldError(f"{name}.role", 'is missing. Write a message as {"role": "user", "content": "..."}.')
     for key, remedy in _UNREAD.items():
         if given.get(key):
             raise FieldError(f"{name}.{key}", f"is not supported. {remedy}")
     role = convert(given["role"], str, f"{name}.role")
-    role = folded if (folded := role.strip().lower()) in _ROLES else role  # A template may know others.
+    folded = role.strip().lower()
+    role = folded if folded in _ROLES else _OTHER_NAMES.get(folded, role)  # A template may know others.
+    if folded in _CALLERS:
+        given |= _calls_in(given.get("content"), f"{name}.content")
     calls = convert(given.get("tool_calls") or [], list[Json], f"{name}.tool_calls")
     content = _read_content(given.get("content", "" if calls else None), role, f"{name}.content")
-    message: Message = {"role": "system" if role == "developer" else role, "content": content}
+    message: Message = {"role": role, "content": content}
     message |= {key: convert(given[key], str, f"{name}.{key}") for key in _TEXTS if key in given}
     if calls:  # Some templates ask only whether the key is there.
         message["tool_calls"] = [_filled(call) for call in calls]
@@ -128,6 +144,17 @@ def _read_message(given: Json, name: str) -> Message:
     if "weight" in given and not convert(given["weight"], float, f"{name}.weight"):
         message["weight"] = 0
     return message
+
+
+def _calls_in(content: object, name: str) -> Json:
+    """The fields of a message whose content is one call or a list of them, after any reasoning."""
+    thought = ""
+    if isinstance(content, str) and content.lstrip().startswith("<think>"):
+        thought, end, content = content.partition("</think>")
+        thought += end
+    one = isinstance(content, Mapping) or (isinstance(content, str) and not content.lstrip().startswith("["))
+    calls = [convert(content, dict, name)] if one else convert(content, list[Json], name)
+    return {"content": thought, "tool_calls": [{"type": "function", "function": x.get("function", x)} for x in calls]}
 
 
 def _read_content(content: object, role: str, name: str) -> str:

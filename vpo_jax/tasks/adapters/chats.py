@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from vpo_jax.data.fields import find_key, has_field, own_completion, prompt_field
-from vpo_jax.data.messages import Demonstration, check_roles, read_messages
+from vpo_jax.data.fields import chat_name, own_chat, own_completion, prompt_field
+from vpo_jax.data.messages import Demonstration, check_roles
 from vpo_jax.errors import FieldError
 from vpo_jax.tasks.base import SingleTurnTask
 from vpo_jax.tasks.parsing import after_reasoning
@@ -23,13 +23,12 @@ class Chats(SingleTurnTask):
 
     def prepare(self, record: Record) -> Record:
         if not self.needs_replies:
-            prompt = prompt_field(record, "messages", "prompt", "question")
+            prompt = own_chat(record) or prompt_field(record, "prompt", "question")
             return {"prompt": prompt if isinstance(prompt, str) else prompt[: _first_reply(prompt)]}
-        if has_field(record, "messages"):
-            messages = read_messages(record[find_key(record, "messages")], "messages")
-            check_roles(messages, "messages")
+        if messages := own_chat(record):
+            check_roles(messages, chat_name(record))
             start = _first_reply(messages)
-            completion = Demonstration.of(messages[start:], "messages")
+            completion = Demonstration.of(messages[start:], chat_name(record))
             return {"prompt": messages[:start], "completion": completion, "messages": messages}
         if not (written := own_completion(record)):
             fix = 'Without a task, a record is {"messages": [...]}, or has a "prompt" and a "completion".'
