@@ -18,7 +18,7 @@ import safetensors.numpy
 
 from vpo_jax.data.hub import access_problem
 from vpo_jax.errors import UserError
-from vpo_jax.files import read_json
+from vpo_jax.files import read_json, write_bytes
 from vpo_jax.model import hosts
 from vpo_jax.model.decoder import ModelSpec, Params, abstract_params, is_stacked, undivided_axes
 from vpo_jax.model.families import text_config
@@ -31,7 +31,7 @@ _INDEX = "model.safetensors.index.json"
 _DESCRIPTION = (
     *("config.json", "generation_config.json", TINY_MARKER, "chat_template.jinja", "tokenizer.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
-    *("vocab.json", "merges.txt"),
+    *("vocab.json", "merges.txt", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 _FILE_BYTES = 2**32
 
@@ -119,10 +119,8 @@ def new_folder(target: Path) -> Iterator[Path]:
 
 def copy_description(source: Path, target: Path) -> None:
     """Copies all of a model but its weights: config, tokenizer and chat template."""
-    target.mkdir(parents=True, exist_ok=True)
-    for name in _DESCRIPTION:
-        if (source / name).exists():
-            shutil.copyfile(source / name, target / name)
+    for path in (path for pattern in _DESCRIPTION for path in source.glob(pattern)):
+        write_bytes(target / path.relative_to(source), path.read_bytes())
 
 
 def write_weights(policy: Policy, folder: Path) -> None:

@@ -22,7 +22,7 @@ def share_run(name: Location) -> None:
     owner = max(range(len(found)), key=lambda host: (found[host][0] is not None, found[host][1]))
     if all(description == found[owner][0] for description, _ in found):
         return
-    paths = [*folder.glob("model/*"), folder / "config.json"] if jax.process_index() == owner else []
+    paths = [*folder.glob("model/**/*.*"), folder / "config.json"] if jax.process_index() == owner else []
     files = hosts.gather({path.relative_to(folder): path.read_bytes() for path in paths})[owner]
     if not has_logs and (own or not (folder / "config.json").exists()):  # Only an earlier copy is replaced.
         for path, content in files.items():
