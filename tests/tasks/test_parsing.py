@@ -3,7 +3,7 @@ import math
 import pytest
 from hypothesis import given, strategies as st
 
-from vpo_jax.tasks.parsing import after_reasoning, last_element, multiset_f1, normalize, split_reasoning
+from vpo_jax.tasks.parsing import after_reasoning, fenced_blocks, last_element, multiset_f1, normalize, split_reasoning
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Prompting
 
@@ -101,3 +101,82 @@ def test_each_of_several_answers_may_reason():
 @pytest.mark.parametrize("unit", ["<think>", "</think>", "<think></think>", "```a\n", "```", "<a_1>", "<a_1", "``` "])
 def test_a_megabyte_of_marks_is_read(unit):
     assert after_reasoning(unit * (10**6 // len(unit)) + "</think>x", answer_tag="a") == "x"
+
+
+QUOTINGS = [
+    *("`{}`", "``a ` {}``", '"{}"', "'{}'", "“{}”", "‘{}’", '"what does {} mean"', 'print(f"{}")', "`{}`s"),
+    '<tool_call>\n{"name": "f", "arguments": {"a": "it\'s \\"x\\" {} \\\\", "b": 1}}\n</tool_call>',
+    "<tool_call>\n<function=f>\n<parameter=a>\nit's\n{}\n</parameter>\n</function>\n</tool_call>",
+    *(f"\n{fence}\nx # {{}}\n{fence.rstrip('py')}\n" for fence in ("```", "```py", "~~~", "~~~~py", "````")),
+    '\n```py\n"""\n```\n{}\n```\n"""\n```\n',
+    "\n````\n```\n{}\n```\n````\n",
+]
+
+
+@pytest.mark.parametrize("quoting", QUOTINGS)
+def test_a_quoted_tag_is_text(quoting):
+    for tag in ("<think>", "</think>", "<think>a</think>", "<a>", "</a>", "<a>2</a>"):
+        text = f"It's 5\" long: {quoting.replace('{}', tag)} and so on"
+        assert split_reasoning(text) == (None, text)
+        assert split_reasoning(f"<think>Hm.</think>{text}") == split_reasoning(f"Hm.</think>{text}") == ("Hm.", text)
+        assert last_element(text, "a") is None
+        assert last_element(f"<a>1</a> {text}", "a") == last_element(f"{text} <a>1</a>", "a") == "1"
+        assert last_element(f"<a>{text}</a>", "a") == text
+
+
+@pytest.mark.parametrize("text", ["`</think>`", '"</think>"', "a </think> tag", "\n```py\n# </think>\n```\n"])
+def test_a_quoted_tag_does_not_end_the_reasoning(text):
+    assert split_reasoning(f"<think>{text} 7") == (f"{text} 7", "")
+    assert split_reasoning(f"<think>{text}</think>7") == (text, "7")
+
+
+@pytest.mark.parametrize("stray", ['say "a', "'90s", "a ` b", "<parameter=a>", '{"a": "b', "\n```py\na\n"])
+@pytest.mark.parametrize("answer", ['"b"', "it's `b`", "\n```\nb\n```", "\n```py\nb\n```", "b"])
+def test_a_stray_mark_in_the_reasoning_hides_nothing(stray, answer):
+    if "py" not in stray:
+        assert split_reasoning(f"<think>{stray}</think>{answer}") == (stray, answer)
+    assert split_reasoning(f"<think>{stray}\n</think>\n{answer}") == (f"{stray}\n", f"\n{answer}")
+
+
+def test_a_tag_in_an_action_or_an_unfinished_call_is_text():
+    for text in ("<action>grep <think> log</action>", '{"query": "is <think> a', "<parameter=a>\nis <think> a"):
+        assert split_reasoning(text) == (None, text)
+    assert last_element("<a>'90s</a> is the kids' pick", "a") == "'90s"
+
+
+PROGRAMS = [
+    'def f():\n    """\n    ```\n    f()\n    ```\n    """',
+    "s = '''\n```python\nf()\n```\n'''",
+    's = """\n```\n"""',
+    'def f():\n    """Ends with ```\n    """',
+    "# as in ```\nf('```', \"~~~\")  # it's ```",
+    "x = ~~~y << N",
+    "cat > README <<'EOF'\n```\nit's\n```\nEOF",
+]
+
+
+@pytest.mark.parametrize("fence", ["```", "````", "~~~"])
+@pytest.mark.parametrize("code", PROGRAMS)
+def test_a_fence_in_code_is_text(code, fence):
+    block = f"{fence}python\n{code}\n{fence}"
+    assert list(fenced_blocks(f'Not "```" but:\n{block}\nor ```f()```\n{block}')) == [("python", code)] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "blocks"),
+    [
+        ("So: ```Python \r\nc\r\nd```", [("python", "c\nd")]),
+        ("1. Code:\n   ```py title=a.py\n   if a:\n       b\n   ```", [("py", "if a:\n    b")]),
+        ("````md\n```py\na\n```\n````", [("md", "```py\na\n```")]),
+        ("```md\n```py\na\n```\n```", [("md", "```py\na\n```")]),
+        ("~~~\n```py\na\n```\n~~~", [("", "```py\na\n```")]),
+        ("```py\na\n```py\nb\n```", [("py", "a"), ("py", "b")]),
+        ('```py\n"""a\n```\n```py\n"""b"""\n```', [("py", '"""a'), ("py", '"""b"""')]),
+        ("```py\na # b```", [("py", "a # b")]),
+        ("<parameter=a>\n```py\na\n```\n</parameter>", []),
+        ("```py\ncut short", []),
+        ("```py\n```", []),
+    ],
+)
+def test_where_a_block_ends(text, blocks):
+    assert list(fenced_blocks(text)) == blocks
