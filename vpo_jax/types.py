@@ -24,8 +24,8 @@ Json: TypeAlias = dict[str, Value]  # a record as it is stored
 Message: TypeAlias = dict[str, Value]  # "role" and "content" as text, and perhaps more: see data/messages.py
 Split: TypeAlias = Literal["train", "test"]
 # Why an episode ended: the task said so, its last reply hit the token limit or held no legal action, it ran out of
-# turns or of context, or its verifier crashed or hung.
-Stop: TypeAlias = Literal["done", "truncated", "unparsed", "turn_limit", "context", "crash", "timeout"]
+# turns or of context, its reply crashed or hung the verifier, or no verdict could be had.
+Stop: TypeAlias = Literal["done", "truncated", "unparsed", "turn_limit", "context", "crash", "timeout", "unscored"]
 
 WRONG = "That answer is wrong."  # all the feedback there is where a record has no public checks
 
@@ -75,6 +75,7 @@ class Candidate:
     review: Review | None = None  # if it was asked for, and the record has public checks
     metrics: Mapping[str, float] | None = None  # for the metrics
     classes: tuple[str, str | None] | None = None  # for macro-F1: the gold class, and the one that it names, if any
+    error: str = ""  # how it broke the verifier; it then has no answer, and the floors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Reply:
     # [L] if the sampler wrote tags: the policy's draws, which `logprobs` are of, and -1 where it had none. They differ
     # from `token_ids` where a closing tag took the place of a stop token.
     drawn: np.ndarray | None = None
+    error: str = ""  # why a served model gave no reply; its episode is then unscored
 
     @property
     def length(self) -> int:
@@ -149,12 +151,17 @@ class Episode:
     turns: tuple[Turn, ...]
     stop: Stop
     scripted: bool = False  # the task's script wrote it, so its log-probs are zeros
-    error: str = ""  # what the verifier said when it failed
+    error: str = ""  # why it failed, or is unscored
 
     @property
     def failed(self) -> bool:
-        """Whether the verifier crashed or hung, which says nothing about the answer."""
-        return self.stop in ("crash", "timeout")
+        """Whether a reply crashed or hung the verifier. The answer or attempt that did so has the floors."""
+        return bool(self.error) and not self.unscored
+
+    @property
+    def unscored(self) -> bool:
+        """Whether a service was out, or the reward was None or NaN. It has no candidates, and leaves its group."""
+        return self.stop == "unscored"
 
     @property
     def truncated(self) -> bool:
@@ -195,7 +202,7 @@ class Rewards(NamedTuple):
     """What an estimator reads: one step's rewards as arrays. Padding holds 0, and is masked."""
 
     values: jax.Array  # [B, G, M, D] the objectives of whole episodes; a missing candidate holds the floor
-    mask: jax.Array  # [B, G] false for an episode that leaves its group, as when its verifier crashed
+    mask: jax.Array  # [B, G] false for an episode that leaves its group, as when it is unscored
     dim_mask: jax.Array  # [B, D] false where a problem has fewer objectives
     weights: jax.Array  # [B, D] the deployment weights, or the goal if the prompt states one
     floors: jax.Array  # [B, D] the lowest rewards

@@ -47,7 +47,7 @@ def _redraw(step: Step) -> list[Group]:
 
 
 def _varies(group: Group) -> bool:
-    scores = [episode.rewards[0] @ group.problem.weights for episode in group.episodes if not episode.failed]
+    scores = [episode.rewards[0] @ group.problem.weights for episode in group.episodes if not episode.unscored]
     return len(scores) > 1 and bool(np.std(scores) >= 1e-6)
 
 

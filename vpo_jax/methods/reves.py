@@ -34,7 +34,7 @@ def _collect(
     groups = step.sample([problem for row in rows if (problem := _pose(step, row))], revisions=0, draw=0)
     solved: dict[str, list[bool]] = {}
     for row, group in zip(rows, groups, strict=True):  # Prompts that do not fit were left out of the epoch.
-        solved.setdefault(row["kind"], []).extend(x.candidates[0].solved for x in group.episodes if not x.failed)
+        solved.setdefault(row["kind"], []).extend(x.candidates[0].solved for x in group.episodes if not x.unscored)
     step.metrics |= {f"solved/{kind}": statistics.fmean(own) for kind, own in solved.items() if own}
     return groups
 
@@ -45,7 +45,7 @@ def _open_epoch(step: Step, epoch: int, length: int) -> list[Record]:
     size, chains = setup.prompts_per_step * setup.group_size, []
     for start in range(0, len(problems), size):
         chains += step.sample(problems[start : start + size], 1, draw=1 + start, measured=False)
-    made = [augment(x.problem.index, x.episodes[0].attempts) for x in chains if not x.episodes[0].failed]
+    made = [augment(x.problem.index, x.episodes[0].attempts) for x in chains if not x.episodes[0].unscored]
     step.metrics["recovered"] = statistics.fmean(map(bool, made))
     rows = [row for of_chain in made for row in of_chain if _pose(step, row)]
     if not rows:

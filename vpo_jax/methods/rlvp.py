@@ -35,7 +35,7 @@ def _collect(step: Step, *, scripted_episode: bool = True, potential: bool = Fal
 
 
 def _differs_in_progress(group: Group) -> bool:
-    return len({sum(turn.signals["progress"] for turn in x.turns) for x in group.episodes if not x.failed}) > 1
+    return len({sum(turn.signals["progress"] for turn in x.turns) for x in group.episodes if not x.unscored}) > 1
 
 
 @method(collect=_collect, check=_check, defaults={"kl_coef": 0.0})

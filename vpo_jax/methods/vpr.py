@@ -72,7 +72,7 @@ def _sample_with_values(step: Step, *, value_rollouts: int = 100) -> list[Group]
 
 
 def _success_rate(group: Group) -> float:
-    outcomes = [episode.rewards[0, 0] for episode in group.episodes if not episode.failed]
+    outcomes = [episode.rewards[0, 0] for episode in group.episodes if not episode.unscored]
     return float(sum(outcomes)) / max(len(outcomes), 1)
 
 

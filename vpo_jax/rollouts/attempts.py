@@ -8,18 +8,18 @@ from vpo_jax.types import Candidate, Episode, Feedback, Group, Problem, Reply, T
 
 
 def attempts_of(group: Group) -> list[list[Episode]]:
-    """Each episode's attempts, with rewards `[1, D]`. An episode that is no chat of attempts, or that failed, is whole.
+    """Each episode's attempts, with rewards `[1, D]`. An episode that is no chat of attempts, or is unscored, is whole.
 
     An attempt that its chat had no room for is like a missing answer: it is unparsed, and holds the floor. Rewards that
     add up over turns can be under an environment's floor, so that is lowered to the group's lowest.
     """
     problem = group.problem
-    played = [[x] if x.failed or not problem.restarts else _split(x) for x in group.episodes]
+    played = [[x] if x.unscored or not problem.restarts else _split(x) for x in group.episodes]
     if not problem.restarts:
         return played
-    floors = np.min([problem.floors, *(x.rewards[0] for own in played for x in own if not x.failed)], axis=0)
+    floors = np.min([problem.floors, *(x.rewards[0] for own in played for x in own if not x.unscored)], axis=0)
     for own in played:
-        if not own[0].failed:
+        if not own[0].unscored:
             own += [_unplayed(problem, n, floors) for n in range(len(own), len(problem.restarts) + 1)]
     return played
 
@@ -28,7 +28,10 @@ def _split(chat: Episode) -> list[Episode]:
     attempts: list[list[Turn]] = [[] for _ in range(chat.turns[-1].attempt + 1)]
     for turn in chat.turns:
         attempts[turn.attempt].append(dataclasses.replace(turn, rewards=turn.rewards[turn.attempt, None]))
-    return [Episode(tuple(turns), turns[-1].stop or chat.stop, chat.scripted) for turns in attempts]
+    return [
+        Episode(tuple(turns), turns[-1].stop or chat.stop, chat.scripted, turns[-1].feedback.candidates[0].error)
+        for turns in attempts
+    ]
 
 
 def _unplayed(problem: Problem, attempt: int, floors: np.ndarray) -> Episode:

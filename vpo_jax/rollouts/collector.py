@@ -10,6 +10,8 @@ import numpy as np
 
 from vpo_jax.data.messages import Demonstration, is_begun
 from vpo_jax.errors import UserError, warn_once
+from vpo_jax.rollouts.floors import group_of, parted
+from vpo_jax.rollouts.metrics import verdicts
 from vpo_jax.rollouts.problems import Limits
 from vpo_jax.rollouts.scorer import Job, Scorer
 from vpo_jax.sampling.chat import Chat
@@ -19,6 +21,7 @@ from vpo_jax.tasks.adapters.function_task import FunctionTask
 from vpo_jax.tasks.base import SingleTurnTask, Task, blank_answers
 from vpo_jax.tasks.parsing import split_reasoning
 from vpo_jax.types import Episode, Feedback, Group, Problem, Reply, Stop, Turn, Value
+from vpo_jax.verify.failures import Watch, out_of_service
 from vpo_jax.verify.pool import Failure, Lease
 
 Key = tuple[int, ...]  # (seed, purpose, ...): all randomness derives from one
@@ -69,7 +72,7 @@ class Collector:
             self.sampler.submit([request(row) for row in range(len(plays))])
             while played := self._play(plays, self.sampler.results(), size):
                 self.sampler.submit([request(row) for row in played if not plays[row].stop])
-        return _groups(plays, size, scripted=False)
+        return _groups(self.task, plays, size, scripted=False)
 
     def demonstrate(self, problems: Sequence[Problem], key: Key, size: int = 1) -> list[Group]:
         """Episodes of the task's script on each problem. A single turn needs no response, and is not scored."""
@@ -81,8 +84,8 @@ class Collector:
                         self._show(plays[row], text)
                 else:
                     replies = {i: _scripted(x, self.chat.reply_ids(x, plays[i].context)) for i, x in texts.items()}
-                    self._play(plays, [replies], 1)
-        return _groups(plays, size, scripted=True)
+                    self._play(plays, [replies], 1, scripted=True)
+        return _groups(self.task, plays, size, scripted=True)
 
     def _begin(self, problem: Problem) -> _Play:
         return _Play(problem, problem.state, problem.prompt, Lease() if self.task.live else None)
@@ -105,7 +108,7 @@ class Collector:
         texts = {}
         for row, outcome in sorted(item for part in self.scorer.score([jobs]) for item in part.items()):
             if isinstance(outcome, Failure):
-                self._advance(plays[row], _scripted("", self.chat.reply_ids("", plays[row].context)), outcome)
+                self._advance(plays[row], _scripted("", self.chat.reply_ids("", plays[row].context)), _excused(outcome))
             else:
                 texts[row] = _required(self.task, plays[row].problem.index, outcome.observation)
         return texts
@@ -126,20 +129,28 @@ class Collector:
             play.context = context
             play.turns.append(self._turn(play, _scripted(self.chat.reply_text(ids), ids), Feedback(())))
 
-    def _play(self, plays: Sequence[_Play], finished: Iterable[dict[int, Reply]], size: int) -> list[int]:
+    def _play(
+        self, plays: Sequence[_Play], finished: Iterable[dict[int, Reply]], size: int, *, scripted: bool = False
+    ) -> list[int]:
         """Has replies scored while others are still being written. Returns the rows that have taken a turn."""
         replies: dict[int, Reply] = {}
 
         def jobs() -> Iterator[list[Job]]:
             for part in finished:
                 replies.update(part)
-                yield [self._job(row, plays[row], reply, size) for row, reply in part.items()]
+                yield [self._job(row, plays[row], reply, size) for row, reply in part.items() if not reply.error]
+
+        def advance(row: int, outcome: Feedback | Failure) -> None:
+            self._advance(play := plays[row], replies[row], _excused(outcome) if scripted else outcome)
+            if play.stop and play.lease:
+                play.lease.end()
 
         for outcomes in self.scorer.score(jobs()):
             for row, outcome in outcomes.items():
-                self._advance(play := plays[row], replies[row], outcome)
-                if play.stop and play.lease:
-                    play.lease.end()
+                advance(row, outcome)
+        for row, reply in replies.items():
+            if reply.error:
+                advance(row, Failure("unscored", reply.error))
         return sorted(replies)
 
     def _job(self, row: int, play: _Play, reply: Reply, size: int) -> Job:
@@ -156,12 +167,20 @@ class Collector:
     def _advance(self, play: _Play, reply: Reply, outcome: Feedback | Failure) -> None:
         """Records a turn, then ends the episode or makes its next context, which may open another attempt."""
         problem = play.problem
-        play.turns.append(self._turn(play, reply, Feedback(()) if isinstance(outcome, Failure) else outcome))
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, Failure) and outcome.kind == "unscored":
+            play.turns.append(self._turn(play, reply, Feedback(())))
             play.stop, play.error = outcome.kind, outcome.message
             return
-        observation, state = outcome.observation, outcome.state
-        if observation is None:
+        feedback = self._floored(play, reply, outcome) if isinstance(outcome, Failure) else outcome
+        play.turns.append(self._turn(play, reply, feedback))
+        play.error = play.error or next((x.error for x in feedback.candidates if x.error), "")
+        observation, state = feedback.observation, feedback.state
+        if isinstance(outcome, Failure):
+            play.stop = outcome.kind
+            if play.lease:  # Its worker may be gone, so any further attempt needs a new lease.
+                play.lease.end()
+                play.lease = Lease()
+        elif observation is None:
             unparsed = problem.is_environment and outcome.candidates[0].answer is None
             play.stop = "truncated" if reply.stop == "length" else "unparsed" if unparsed else "done"
         elif problem.turns_taken + sum(turn.attempt == play.attempt for turn in play.turns) >= self.task.max_turns:
@@ -179,34 +198,43 @@ class Collector:
                 play.context = self.chat.prompt_ids([*problem.messages[:-1], latest])
             play.state, play.stop = state, None if self.limits.fits(play.context) else "context"
 
+    def _floored(self, play: _Play, reply: Reply, failure: Failure) -> Feedback:
+        """In place of the task's response to a reply that broke the verifier. `group_of` may lower its rewards."""
+        problem, before = play.problem, [x.feedback.metrics for x in play.turns if x.attempt == play.attempt]
+        answer = failure.candidate(reply.text, self.task.floors(problem.record))
+        count = 1 if problem.is_environment else problem.prompting.candidates
+        return Feedback((answer,) * count, metrics=before[-1] if before else {})
+
     def _grows(self, problem: Problem) -> bool:
         """Attempts see the earlier ones, also where a lone episode sees only its latest observation."""
         return self.task.growing_chat or bool(problem.restarts)
 
     def _turn(self, play: _Play, reply: Reply, feedback: Feedback) -> Turn:
-        """Parts the task's rewards into objectives and signals."""
         problem, names = play.problem, self.task.dimensions(play.problem.record)
-        named = [dict(zip(names, candidate.rewards, strict=True)) for candidate in feedback.candidates]
-        for name, value in (item for own in named for item in own.items()):
+        for name, value in (item for x in feedback.candidates for item in zip(names, x.rewards, strict=True)):
             if not abs(value) <= _MAXIMUM_REWARD:
                 raise UserError(
                     f"The reward {name!r} of task {self.task.name!r} is {value:g} on record {problem.index}, which "
                     f"float32 cannot compute with. Scale or clip it to within ±{_MAXIMUM_REWARD:g}."
                 )
-        rewards = np.zeros((problem.prompting.candidates, len(problem.objectives)), np.float32)
-        for row, own in zip(rewards[play.attempt :], named, strict=False):
-            row[:] = [own[name] for name in problem.objectives]
-        signals = {name: named[0][name] if named else 0.0 for name in problem.signals}
+        rewards, signals = parted(names, problem, feedback, play.attempt)
         return Turn(play.context, reply, rewards, feedback, signals, play.attempt)
 
 
-def _leases_of(plays: Sequence[_Play]) -> contextlib.ExitStack:
+@contextlib.contextmanager
+def _leases_of(plays: Sequence[_Play]) -> Iterator[None]:
     """Ends the leases that are left, so that an error or a stop closes the episodes that it cuts short."""
-    stack = contextlib.ExitStack()
-    for play in plays:
-        if play.lease:
-            stack.enter_context(play.lease)
-    return stack
+    try:
+        yield
+    finally:
+        for play in plays:
+            if play.lease:
+                play.lease.end()
+
+
+def _excused(outcome: Feedback | Failure) -> Feedback | Failure:
+    """A script that fails is not the policy's doing, and nothing to imitate."""
+    return dataclasses.replace(outcome, kind="unscored") if isinstance(outcome, Failure) else outcome
 
 
 def _scripted(text: str, ids: np.ndarray) -> Reply:
@@ -228,26 +256,14 @@ def _required(task: Task, index: int, text: str | None) -> str:
 
 
 def check_verifier(groups: Sequence[Group]) -> list[Episode]:
-    """The episodes on which the verifier failed. If those are most of them, it stops and shows why."""
+    """The episodes that failed. It raises if nearly all did, or if most are unscored, and shows why."""
     episodes = [episode for group in groups for episode in group.episodes]
-    failed = [episode for episode in episodes if episode.failed]
-    if 2 * len(failed) > len(episodes):
-        raise UserError(
-            f"The verifier failed on {len(failed)} of {len(episodes)} rollouts. Fix it and run the command again. "
-            f"The first failure:\n{failed[0].error}"
-        )
-    return failed
+    if episodes and all(episode.unscored for episode in episodes):
+        raise out_of_service([episode.error for episode in episodes], len(episodes))
+    Watch().add(*verdicts(groups))
+    return [episode for episode in episodes if episode.failed]
 
 
-def _groups(plays: Sequence[_Play], size: int, *, scripted: bool) -> list[Group]:
+def _groups(task: Task, plays: Sequence[_Play], size: int, *, scripted: bool) -> list[Group]:
     episodes = [Episode(tuple(play.turns), play.stop, scripted, play.error) for play in plays if play.stop]
-    return [group_of(plays[row].problem, episodes[row : row + size]) for row in range(0, len(plays), size)]
-
-
-def group_of(problem: Problem, episodes: Sequence[Episode]) -> Group:
-    """TRL's and veRL's functions state no floors, so the group's are lowered to any reward that is under them."""
-    if not problem.is_environment and not problem.signals:
-        rewards = [candidate.rewards for episode in episodes for candidate in episode.candidates]
-        if (floors := tuple(map(min, zip(problem.floors, *rewards, strict=True)))) != problem.floors:
-            problem = dataclasses.replace(problem, floors=floors)
-    return Group(problem, tuple(episodes))
+    return [group_of(task, plays[row].problem, episodes[row : row + size]) for row in range(0, len(plays), size)]

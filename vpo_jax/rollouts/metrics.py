@@ -9,7 +9,7 @@ import numpy as np
 from vpo_jax.kernels.diversity import mean_distance
 from vpo_jax.rollouts.attempts import attempts_of
 from vpo_jax.rollouts.macro_f1 import class_counts, macro_f1
-from vpo_jax.types import Episode, Group, Json, Problem, Stop, Turn
+from vpo_jax.types import Candidate, Episode, Group, Json, Problem, Stop, Turn
 
 
 def step_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
@@ -43,15 +43,37 @@ def step_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
     episodes = [episode for group in groups for episode in group.episodes]
     sampled = [turn.reply for episode in episodes if not episode.scripted for turn in episode.turns]
     candidates = [candidate for episode in episodes for turn in episode.turns for candidate in turn.feedback.candidates]
-    stops = typing.get_args(Stop) if groups[0].problem.is_environment else ()
+    stops = [x for x in typing.get_args(Stop) if x != "unscored"] if groups[0].problem.is_environment else ()
     return {name: _mean(own) for name, own in values.items()} | {
         "entropy": sum(r.entropy for r in sampled) / sum(r.length for r in sampled) if sampled else None,
         "reply_tokens": _mean([episode.length for episode in episodes]),
         "truncated": _mean([episode.truncated for episode in episodes]),
-        "unparsed": _mean([candidate.answer is None for candidate in candidates]),
+        "unparsed": _mean([candidate.answer is None and not candidate.error for candidate in candidates]),
         "verifier_failures": _mean([episode.failed for episode in episodes]),
+        "unscored": _mean([episode.unscored for episode in episodes]),
         **{f"stop/{stop}": _mean([x.stop == stop for played in attempts for x in played]) for stop in stops},
     }
+
+
+def verdicts(groups: Sequence[Group]) -> tuple[int, list[str], list[str]]:
+    """How many answers the verifier scored, the errors of those that broke it, and those of the unscored ones.
+
+    An environment's attempt is one answer. A missing or unparsed answer of a single turn never reaches the verifier.
+    """
+    answers: list[Candidate] = []
+    for group in groups:
+        if group.problem.is_environment:
+            answers += [
+                x for own in attempts_of(group) for attempt in own if attempt.length for x in attempt.candidates
+            ]
+        else:
+            given = (x for episode in group.episodes for turn in episode.turns for x in turn.feedback.candidates)
+            answers += [x for x in given if x.error or x.answer is not None]
+    failed = [x.error for x in answers if x.error]
+    unscored = [
+        x.error for y in groups for x in y.episodes if x.unscored for _ in range(y.problem.prompting.candidates)
+    ]
+    return len(answers) - len(failed), failed, unscored
 
 
 def episode_metrics(episode: Episode) -> dict[str, float]:

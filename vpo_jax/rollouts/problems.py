@@ -37,6 +37,16 @@ def objectives_of(task: Task, record: Record) -> tuple[tuple[str, ...], tuple[fl
     return names, weights, floors
 
 
+def check_room(task: Task, candidates: int, max_new_tokens: int) -> None:
+    """Refuses more answers than a reply can hold. An environment's are attempts, with replies of their own."""
+    needed = candidates * max(1, task.answer_form.count("</")) if isinstance(task, SingleTurnTask) else 0
+    if candidates > 1 and needed > max_new_tokens:
+        raise UserError(
+            f"A reply of {max_new_tokens} tokens cannot hold {candidates} answers, which take at least {needed}. "
+            "Lower --candidates, or raise --max_new_tokens."
+        )
+
+
 def pose(task: Task, chat: Chat, index: int, record: Record, prompting: Prompting) -> Problem:
     posed = {**record, CALL_FORMAT: chat.call_format} if CALL_FORMAT in record else record
     messages, state, restarts = open_chat(task, posed, prompting)

@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from vpo_jax.rollouts.collector import Collector, Key, group_of
+from vpo_jax.rollouts.collector import Collector, Key
+from vpo_jax.rollouts.floors import group_of
 from vpo_jax.rollouts.problems import pose
 from vpo_jax.types import Attempt, Group, Problem
 
@@ -22,12 +23,14 @@ def sample_chains(
     for turn in range(1, revisions + 1):
         live = {}
         for row, chain in enumerate(chains):
-            if not chain.failed and len(chain.turns) == turn and not (last := chain.attempts[-1]).solved:
+            if not chain.unscored and len(chain.turns) == turn and not (last := chain.attempts[-1]).solved:
                 if collector.limits.fits((again := posed(problems[row // size], last)).prompt):
                     live[row] = again
                 else:
                     chains[row] = dataclasses.replace(chain, stop="context")
         for row, revised in zip(live, collector.sample(list(live.values()), 1, [(*key, turn)]), strict=True):
             superseded = [dataclasses.replace(x, rewards=0 * x.rewards) for x in chains[row].turns]
-            chains[row] = dataclasses.replace(revised.episodes[0], turns=(*superseded, *revised.episodes[0].turns))
-    return [group_of(problem, chains[i * size : (i + 1) * size]) for i, problem in enumerate(problems)]
+            (latest,) = revised.episodes
+            error = latest.error or chains[row].error
+            chains[row] = dataclasses.replace(latest, turns=(*superseded, *latest.turns), error=error)
+    return [group_of(collector.task, problem, chains[i * size : (i + 1) * size]) for i, problem in enumerate(problems)]

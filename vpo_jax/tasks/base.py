@@ -42,7 +42,7 @@ def draw_distinct(
 
 
 class NoVerdictError(Exception):
-    """The verifier could not score a reply. The rollout leaves its group; it is not a wrong answer."""
+    """An outage, or a reward of None or NaN, leaves a reply unscored. Any other error gives it the floors."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

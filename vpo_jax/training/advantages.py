@@ -54,7 +54,7 @@ def gather_rewards(groups: Sequence[Group], setup: Setup, step: int) -> Rewards:
         for g, (episode, attempts) in enumerate(zip(group.episodes, attempts_of(group), strict=True)):
             values = np.concatenate([attempt.rewards for attempt in attempts])
             into.values[b, g, : len(values), :own] = values
-            into.mask[b, g], into.scripted[b, g] = not episode.failed, episode.scripted
+            into.mask[b, g], into.scripted[b, g] = not episode.unscored, episode.scripted
             into.lengths[b, g] = episode.length
             answers = [*map(_actions, attempts)] if group.problem.restarts else [x.answer for x in episode.candidates]
             for m, answer in enumerate(answers):
@@ -68,9 +68,9 @@ def gather_rewards(groups: Sequence[Group], setup: Setup, step: int) -> Rewards:
 
 
 def _actions(attempt: Episode) -> str | None:
-    """What an attempt did, in a form that is equal for equal attempts. None if no reply held an action."""
+    """What an attempt did, in a form that is equal for equal attempts. None if it held no action, or failed."""
     actions = [x.answer for turn in attempt.turns for x in turn.feedback.candidates if x.answer is not None]
-    return repr(actions) if actions else None
+    return repr(actions) if actions and not attempt.failed else None
 
 
 def compile_estimator(estimator: Callable[..., jax.Array], setup: Setup) -> Callable[[Rewards], jax.Array]:

@@ -4,15 +4,19 @@ import dataclasses
 from typing import Literal, NamedTuple
 
 from vpo_jax.errors import UserError
-from vpo_jax.types import Feedback, Value
+from vpo_jax.types import Candidate, Feedback, Value
 
 
 @dataclasses.dataclass(frozen=True)
 class Failure:
-    """A job without a verdict. It is not a wrong answer."""
+    """A job without a verdict. A crash or a timeout is the reply's doing, and scores the floors."""
 
-    kind: Literal["crash", "timeout"]
+    kind: Literal["crash", "timeout", "unscored"]
     message: str  # the traceback, where there is one
+
+    def candidate(self, text: str, floors: tuple[float, ...]) -> Candidate:
+        """The answer that broke the verifier."""
+        return Candidate(text, None, floors, solved=False, error=self.message)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,6 +28,7 @@ from vpo_jax.tasks.awaiting import Suspendable, event_loop
 from vpo_jax.tasks.base import ScoresGroups, Task
 from vpo_jax.tasks.live import Holdings
 from vpo_jax.types import Feedback, Value
+from vpo_jax.verify.failures import failure_of
 from vpo_jax.verify.jobs import Failure, Order, Outcome, Report, Script
 
 _TICK = 0.02  # the most seconds that a poll waits
@@ -144,10 +145,7 @@ class Runner:
             task = self._task if reply.task is None else load_task(reply.task)
             return Feedback((), task.demonstrate(order.state, random.Random(reply.seed)))
         assert isinstance(self._task, ScoresGroups)
-        outcomes = self._task.step_group(order.state, reply)
-        return [
-            x if isinstance(x, Feedback) else Failure("crash", "".join(traceback.format_exception(x))) for x in outcomes
-        ]
+        return [x if isinstance(x, Feedback) else failure_of(x) for x in self._task.step_group(order.state, reply)]
 
     def _proceed(self, running: _Running, switch: Callable[[], Value]) -> Report:
         order, holdings, started = running.order, running.holdings, time.monotonic()
@@ -160,8 +158,8 @@ class Runner:
         except _Overrun:
             outcome = Failure("timeout", f"The verifier took more than {order.deadline:g} s, and was interrupted.")
             self._spoilt |= self._task.live
-        except BaseException:  # A verifier's sys.exit() is a crash like any other.
-            outcome = Failure("crash", traceback.format_exc())
+        except BaseException as error:  # A verifier's sys.exit() is a crash like any other.
+            outcome = failure_of(error)
         if not running.body.dead:
             running.left, running.awaited = running.left - (time.monotonic() - started), outcome
             self._suspended[order.number] = running

@@ -12,9 +12,9 @@ from vpo_jax.types import Value
 from vpo_jax.verify.jobs import Failure, Order, Outcome, Replies, Report
 
 _MAX_CHUNK = 256
-_ABANDONED = Failure("crash", "The episode was abandoned.")
+_ABANDONED = Failure("unscored", "The episode was abandoned.")
 _LOST = Failure(
-    "crash",
+    "unscored",
     "The episode's live world was lost when another episode hung or crashed its worker. More --workers lose fewer "
     "episodes each time, and a task with `replayable = True` loses none.",
 )
