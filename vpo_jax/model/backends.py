@@ -61,11 +61,14 @@ def fused(spec: ModelSpec, use: str, window: int | None = None) -> str | None:
         return _not_used(name, "it needs --dtype=bfloat16")
     absent = spec.mesh.devices.flat[0] not in jax.devices()  # as in a dry run
     group, head_dim = spec.architecture.heads // spec.architecture.kv_heads, spec.architecture.head_dim
-    return name if spec.on_cpu or absent else _if_it_works(name, use, group, head_dim, bool(window))
+    return name if spec.on_cpu else _if_it_works(name, use, group, head_dim, bool(window), absent)
 
 
-def kernel_error(name: str, use: str, group: int, head_dim: int, windowed: bool = False) -> float:
-    """The largest relative error of a fused kernel's outputs and gradients, against the plain path in float32."""
+def kernel_error(name: str, use: str, group: int, head_dim: int, windowed: bool = False, absent: bool = False) -> float:
+    """The largest relative error of a fused kernel's outputs and gradients, against the plain path in float32.
+
+    For an `absent` device the kernel is only traced, which raises for shapes that it refuses.
+    """
     rng, lengths = np.random.default_rng(0), np.array([21, 0], np.int32)
     ends = np.array([[9, 9, 32], [1, 20, 27]], np.int32)
     q, k, v, cotangent = (
@@ -95,7 +98,11 @@ def kernel_error(name: str, use: str, group: int, head_dim: int, windowed: bool 
         ]
 
     inputs = Packing(jnp.asarray(lengths), jnp.asarray(ends), 32, 32), q, k, v, cotangent
-    actual = jax.device_get(results(import_module(f"{__package__}.{name}"), "bfloat16", *inputs))
+    module = import_module(f"{__package__}.{name}")
+    if absent:
+        results.trace(module, "bfloat16", *inputs)
+        return 0.0
+    actual = jax.device_get(results(module, "bfloat16", *inputs))
     plain = jax.device_get(results(_PLAIN[use], "float32", *inputs))
     return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(actual, plain, strict=True)]))
 
@@ -110,11 +117,13 @@ def _module(spec: ModelSpec, use: str, window: int | None) -> Tree:
 
 
 @functools.cache
-def _if_it_works(name: str, use: str, group: int, head_dim: int, windowed: bool = False) -> str | None:
+def _if_it_works(
+    name: str, use: str, group: int, head_dim: int, windowed: bool = False, absent: bool = False
+) -> str | None:
     where = f"in {use}" + " of the layers with a sliding window" * windowed
     try:
         with concurrent.futures.ThreadPoolExecutor(1) as thread:  # The caller may be tracing; a new thread is not.
-            error = thread.submit(kernel_error, name, use, group, head_dim, windowed).result()
+            error = thread.submit(kernel_error, name, use, group, head_dim, windowed, absent).result()
     except Exception as failure:  # Old cards, old libraries and odd head sizes each fail in a way of their own.
         return _not_used(name, f"{where}, {type(failure).__name__}: {failure}")
     return name if error < TOLERANCE else _not_used(name, f"{where}, it differs from the plain path by {error:.2g}")

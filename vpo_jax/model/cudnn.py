@@ -76,7 +76,7 @@ def _on_segments(starts: jax.Array, places: int, window: int | None) -> _Kernel:
     """Causal within each segment. Its log-sum-exp is `[B × segments, heads, T]`, counted from the segment's start."""
     lengths = jnp.diff(starts, append=places)
     offsets = jnp.pad(starts, [(0, 0), (0, 1)], constant_values=-1)  # A row's last segment ends where the next begins.
-    return functools.partial(
+    kernel = functools.partial(
         dot_product_attention,
         q_seqlen=lengths,
         kv_seqlen=lengths,
@@ -86,6 +86,8 @@ def _on_segments(starts: jax.Array, places: int, window: int | None) -> _Kernel:
         sliding_window_length=window,
         return_residual=True,
     )
+    # JAX before 0.11.1 scales the keys' offsets by the number of query heads. So each of those gets its own keys.
+    return lambda q, k, v: kernel(q, *(x.repeat(q.shape[2] // x.shape[2], axis=2) for x in (k, v)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
