@@ -17,7 +17,9 @@ from vpo_jax.model.products import einsum
 from vpo_jax.types import Tree
 
 _BLOCK = 256  # keys at a time
-_FEW_QUERIES = 64  # With more, one head goes through at a time, so that the scores fit the chip's vector memory.
+# A step's blocks must fit the chip's vector memory (VMEM), of which a v5e gives a kernel 16 MiB.
+_TILE = 512  # queries at a time, at most
+_FEW_QUERIES = 64  # With more, one head goes through at a time.
 
 
 def prefix_attention(
@@ -25,8 +27,11 @@ def prefix_attention(
 ) -> Partial:
     """As `attention.prefix_attention`. Not for differentiating."""
     lengths = lengths_in_sight(lengths, firsts)
-    count, q = q.shape[2], jnp.pad(q, [(0, 0), (0, 0), (0, -q.shape[2] % 16), (0, 0)])
-    (rows, heads, queries, dim), keys = q.shape, k.shape[2]
+    (rows, heads, count, dim), keys = q.shape, k.shape[2]
+    tiles = pl.cdiv(count, _TILE)
+    tile = 16 * pl.cdiv(count, 16 * tiles)
+    queries = tiles * tile
+    q = jnp.pad(q, [(0, 0), (0, 0), (0, queries - count), (0, 0)])
     block = keys if keys % _BLOCK else _BLOCK
     together = math.gcd(heads, 8) if queries <= _FEW_QUERIES else 1
     # A block is fetched only if it differs from the step before. So a step without work names the last one with work.
@@ -37,19 +42,20 @@ def prefix_attention(
         scalars.append(jnp.maximum(firsts.min(1), 0) // block)
         arrays.append(jnp.pad(firsts, [(0, 0), (0, queries - count)])[..., None])
 
-    def keys_at(head: Tree, row: Tree, step: Tree, lengths: Tree, source: Tree, last: Tree, *begin: Tree) -> Tree:
+    def keys_at(head: Tree, row: Tree, _: Tree, step: Tree, *scalars: Tree) -> Tree:
+        lengths, source, last, *begin = scalars
         wanted = jnp.maximum(step, begin[0][row]) if begin else step
         return source[row], head, jnp.where(step * block < lengths[row], wanted, last[row]), 0
 
     def by_query(width: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, together, queries, width), lambda head, row, *_: (row, head, 0, 0))
+        return pl.BlockSpec((None, together, tile, width), lambda head, row, at, *_: (row, head, at, 0))
 
     def run(interpret: bool) -> Tree:
         by_key = pl.BlockSpec((None, together, block, dim), keys_at)
-        by_row = pl.BlockSpec((None, queries, 1), lambda head, row, *_: (row, 0, 0))
+        by_row = pl.BlockSpec((None, tile, 1), lambda head, row, at, *_: (row, at, 0))
         grid = pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
-            grid=(heads // together, rows, keys // block),
+            grid=(heads // together, rows, tiles, keys // block),
             in_specs=[by_query(dim), by_key, by_key, by_row][: len(arrays)],
             out_specs=[by_query(width) for width in (1, 1, dim)],
         )
@@ -65,7 +71,8 @@ def _kernel(lengths: Tree, _: Tree, __: Tree, *others: Tree) -> None:
     *inputs, peak, total, mixed = others
     begins, firsts = (inputs.pop(0), inputs.pop()) if len(inputs) > 3 else (None, None)  # under a window
     q, k, v = inputs
-    first, length = pl.program_id(2) * k.shape[1], lengths[pl.program_id(1)]
+    row, step = pl.program_id(1), pl.program_id(3)
+    first, length = step * k.shape[1], lengths[row]
 
     def begin() -> None:
         peak[...], total[...], mixed[...] = jnp.full_like(peak, HIDDEN), jnp.zeros_like(total), jnp.zeros_like(mixed)
@@ -81,6 +88,4 @@ def _kernel(lengths: Tree, _: Tree, __: Tree, *others: Tree) -> None:
         mixed[...] = earlier * mixed[...] + einsum("hqk,hkd->hqd", odds.astype(v.dtype), v[...], jnp.float32)
 
     pl.when(first == 0)(begin)
-    pl.when(first < length if begins is None else (first < length) & (pl.program_id(2) >= begins[pl.program_id(1)]))(
-        add
-    )
+    pl.when(first < length if begins is None else (first < length) & (step >= begins[row]))(add)
