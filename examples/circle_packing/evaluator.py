@@ -1,6 +1,5 @@
 """OpenEvolve's evaluator for circle packing. Each program runs in the task's sandbox, never in this process."""
 
-import logging
 from pathlib import Path
 
 from openevolve.evaluation_result import EvaluationResult
@@ -8,8 +7,6 @@ from openevolve.evaluation_result import EvaluationResult
 import vpo_jax
 
 TASK = vpo_jax.task_class("circle_packing")()
-for notice in TASK.notices():
-    logging.warning(notice)
 
 
 def evaluate(program_path):

@@ -10,7 +10,8 @@ from vpo_jax.evaluation.audit.run import audit
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.verify.sandbox import shell
-from vpo_jax.verify.sandbox.jail import Jail, find_bubblewrap
+from vpo_jax.verify.sandbox.choice import find_bubblewrap
+from vpo_jax.verify.sandbox.jail import Jail
 
 contained = pytest.mark.skipif(not find_bubblewrap().prefix, reason=find_bubblewrap().problem)
 OWN = {

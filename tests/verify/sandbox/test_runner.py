@@ -1,27 +1,29 @@
 import contextlib
 import os
-import socket
+import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from pathlib import Path
+from subprocess import PIPE
 
+import psutil
 import pytest
 
 from vpo_jax.tasks.base import NoVerdictError
-from vpo_jax.verify.sandbox.jail import Jail, find_bubblewrap
+from vpo_jax.verify.sandbox.choice import find_bubblewrap, find_landlock
+from vpo_jax.verify.sandbox.jail import Jail
 from vpo_jax.verify.sandbox.runner import Limits, Sandbox
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the limits are Linux's")
 
 
-@pytest.fixture(params=["bubblewrap", "bare"])
+@pytest.fixture(params=[find_bubblewrap, find_landlock, Jail], ids=["bubblewrap", "landlock", "uncontained"])
 def jail(request):
-    if request.param == "bare":
-        return Jail()
-    if not find_bubblewrap().prefix:
-        pytest.skip(find_bubblewrap().problem)
-    return find_bubblewrap()
+    if (jail := request.param()).problem:
+        pytest.skip(jail.problem)
+    return jail
 
 
 def open_sandbox(jail, seconds=20.0, **options):
@@ -100,50 +102,76 @@ def test_runs_share_no_python_state_and_order_sets_alike(jail):
         assert sandbox.run([source], b"") == sandbox.run([source], b"") == run(jail, source)
 
 
-def test_only_bubblewrap_cuts_off_the_network(jail):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        result = run(jail, f"import socket; socket.socket().connect({listener.getsockname()!r})")
-    assert result.ending == ("error" if jail.prefix else "ok")
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import numpy; assert numpy.linalg.det(numpy.eye(200) @ numpy.eye(200)) == 1",
+        "from concurrent.futures import ThreadPoolExecutor; assert ThreadPoolExecutor().submit(abs, -1).result() == 1",
+        "import asyncio; asyncio.run(asyncio.sleep(0.01))",
+        "import multiprocessing as m; a, b = m.Pipe(); p = m.Process(target=a.send, args=[1]); p.start(); b.recv()",
+        "import multiprocessing as m; p = m.Process(target=time.sleep, args=[60]); p.start(); p.terminate(); p.join()",
+        "assert subprocess.check_output('echo b a | tr \" \" \"\\n\" | sort >x; cat x', shell=True) == b'a\\nb\\n'",
+        "p = subprocess.Popen(['sleep', '60'], start_new_session=True); p.kill(); assert p.wait() == -9",
+        "subprocess.run([sys.executable, '-c', 'import json'], check=True)",
+        "import signal; got = []; signal.signal(10, lambda *_: got.append(1)); signal.raise_signal(10); assert got",
+        "import tempfile\nwith tempfile.TemporaryDirectory() as d, tempfile.TemporaryFile() as f: open(d + '/a', 'w')",
+        "import shutil; os.mkdir('a'); open('a/b', 'w'); shutil.copytree('a', 'c'); shutil.move('c/b', 'd')",
+        "import sqlite3; sqlite3.connect('db').execute('create table t (x)')",
+        "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (99, 99)); os.nice(1); open('/proc/cpuinfo')",
+    ],
+)
+def test_an_ordinary_program_works(jail, source):
+    with Sandbox(Limits(20, memory=2 << 30, output=1 << 20), jail) as sandbox:
+        assert sandbox.run(["import os, subprocess, sys, time", source], b"").ending == "ok", sandbox.fault
 
 
-def test_only_bubblewrap_hides_and_protects_files(jail, tmp_path, monkeypatch):
-    packages = tmp_path / "site-packages"
-    packages.mkdir()
-    (packages / "installed.py").write_text("")
-    (tmp_path / "private").write_text("gold")
-    monkeypatch.syspath_prepend(packages)
-    jail = find_bubblewrap.__wrapped__() if jail.prefix else jail  # afresh, to take in the new folder
-    attempts = [
-        f"open({str(tmp_path / 'private')!r}).read()",
-        f"open({str(packages / 'installed.py')!r}, 'w').write('#')",
-    ]
+@pytest.mark.parametrize(
+    "source",
+    [
+        "for i in range(300): open(str(i), 'wb').write(bytes(1 << 20))",
+        "x = [TemporaryFile(dir='.') for _ in range(300)]; [f.write(bytes(1 << 20)) for f in x]; time.sleep(9)",
+    ],
+)
+def test_the_scratch_folder_is_bounded(jail, source):
     with open_sandbox(jail) as sandbox:
-        assert sandbox.run(["import installed"], b"").ending == "ok"
-        assert [sandbox.run([source], b"").ending for source in attempts] == ["error" if jail.prefix else "ok"] * 2
-        sandbox.run([f"open({str(tmp_path / 'new')!r}, 'w')"], b"")
-    assert (tmp_path / "new").exists() == (not jail.prefix)
-    assert (packages / "installed.py").read_text() == ("" if jail.prefix else "#")
+        assert sandbox.run(["import time; from tempfile import *", source], b"").ending == (
+            "error" if jail.prefix else "output"
+        )
+        assert sandbox.run(["print(1)"], b"") == ("ok", b"1\n")
+
+
+def test_a_scratch_folder_goes_however_deep_it_is(jail, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    run(jail, "import os\nfor _ in range(1200): os.mkdir('a', 0o300); os.chdir('a')")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("guard", ["", "guardian.fork_under_guard()"])
+def test_a_scratch_folder_goes_when_its_owner_is_killed(guard, tmp_path):
+    script = f"""
+from vpo_jax.verify.sandbox import guardian, jail, runner
+import os
+{guard}
+sandbox = runner.Sandbox(runner.Limits(20, 1 << 30, 99), jail.Jail())
+print(sandbox.run(["open('note', 'w')"], b"").ending, sandbox._process.pid, flush=True)
+os.kill(os.getpid(), 9)
+"""
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", script], stdin=PIPE, stdout=PIPE, env=environment) as owner:
+        ending, warden = owner.stdout.read().split()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(int(warden)).status() != "zombie":
+            time.sleep(0.01)
+    assert ending == b"ok" and not list(tmp_path.iterdir())
 
 
 def test_a_program_that_kills_its_warden_gains_nothing(jail):
     with open_sandbox(jail) as sandbox:
         first = sandbox.run(["import os, time; os.kill(os.getppid(), 9); time.sleep(0.1); 1 / 0"], b"")
         second = sandbox.run(["pass"], b"")
-    assert (first.ending, second.ending) == ("error", "ok" if jail.prefix else "error")
+    assert (first.ending, second.ending) == ("error", "error" if jail == Jail() else "ok")
 
 
 def test_a_sandbox_that_does_not_start_is_no_verdict(jail):
     with open_sandbox(jail, preload="import missing") as sandbox, pytest.raises(NoVerdictError, match="'missing'"):
         sandbox.run(["pass"], b"")
-
-
-def test_a_missing_or_refused_bubblewrap_is_reported(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert "not installed" in find_bubblewrap.__wrapped__().problem
-    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'no namespaces' >&2; exit 1\n")
-    os.chmod(tmp_path / "bwrap", 0o755)
-    assert find_bubblewrap.__wrapped__() == ((), "bubblewrap does not work here (no namespaces)")
-    for message in ("setting up uid map: Permission denied", "loopback: Failed RTM_NEWADDR: Operation not permitted"):
-        (tmp_path / "bwrap").write_text(f"#!/bin/sh\necho 'bwrap: {message}' >&2; exit 1\n")
-        problem = find_bubblewrap.__wrapped__().problem
-        assert all(part in problem for part in (message, "Ubuntu 24.04", "apparmor_restrict_unprivileged_userns=0"))

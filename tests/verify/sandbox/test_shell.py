@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from vpo_jax.tasks.base import NoVerdictError
+from vpo_jax.verify.sandbox.choice import find_bubblewrap
 from vpo_jax.verify.sandbox.folder import Entry
-from vpo_jax.verify.sandbox.jail import find_bubblewrap
 from vpo_jax.verify.sandbox.runner import Limits
 from vpo_jax.verify.sandbox.shell import Shell
 

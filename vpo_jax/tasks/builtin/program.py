@@ -10,7 +10,8 @@ from vpo_jax.tasks.base import SingleTurnTask
 from vpo_jax.tasks.options import check_number
 from vpo_jax.tasks.parsing import after_reasoning
 from vpo_jax.types import Record
-from vpo_jax.verify.sandbox.jail import Jail, find_bubblewrap
+from vpo_jax.verify.sandbox.choice import UNCONTAINED, choose_jail
+from vpo_jax.verify.sandbox.jail import Jail
 from vpo_jax.verify.sandbox.runner import Limits, Sandbox
 
 _SPARE_OUTPUT = 16 << 20  # bytes beyond the longest expected output
@@ -25,23 +26,19 @@ class SandboxedTask(SingleTurnTask):
 
     seconds: float = 6.0  # for each run
     memory_mb: int = 2048
-    bubblewrap: bool = True  # False runs answers without it, even where it works
+    bubblewrap: bool = True  # False takes Landlock, even where bubblewrap works
+    uncontained: bool = False  # True takes neither
 
     def __post_init__(self) -> None:
         check_number(self, "seconds", minimum=0.01)
         check_number(self, "memory_mb", minimum=64)
-        # Settled here and sent along to the workers, so that they cannot do other than `notices` says.
-        self._jail: Jail
-        jail = find_bubblewrap() if self.bubblewrap else Jail(problem="the setting bubblewrap is off")
+        self._jail: Jail  # Settled here, before any long work, and sent along to the workers.
+        opt_out = "--task_options=uncontained=true"
+        jail = choose_jail(uncontained=self.uncontained, opt_out=opt_out, use_bubblewrap=self.bubblewrap)
         object.__setattr__(self, "_jail", jail)
 
     def notices(self) -> list[str]:
-        if self._jail.prefix:
-            return []
-        return [
-            f"Generated code can reach the network and read and write your files, because {self._jail.problem}. "
-            "Its time, memory and output are still limited. See docs/sandbox.md."
-        ]
+        return [UNCONTAINED] if self.uncontained else []
 
     def sandbox(self, *, preload: str = "", expected_bytes: int = 0) -> Sandbox:
         limits = Limits(seconds=self.seconds, memory=self.memory_mb << 20, output=_SPARE_OUTPUT + expected_bytes)

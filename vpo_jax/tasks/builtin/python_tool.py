@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from vpo_jax.settings import Checked, Count, Positive
 from vpo_jax.tasks.adapters.toolbox import ToolError
-from vpo_jax.verify.sandbox.jail import find_bubblewrap
+from vpo_jax.verify.sandbox.choice import UNCONTAINED, choose_jail
 from vpo_jax.verify.sandbox.runner import Limits, Sandbox
 
 _OUTPUT_BYTES = 1 << 20
@@ -33,9 +33,10 @@ except Exception as error:
 class _Arguments(Checked):
     seconds: Positive
     memory_mb: Count
+    uncontained: bool
 
 
-def python_tool(*, seconds: float = 6.0, memory_mb: int = 2048) -> Callable[[str], str]:
+def python_tool(*, seconds: float = 6.0, memory_mb: int = 2048, uncontained: bool = False) -> Callable[[str], str]:
     """A tool named `python` for `tool_task`. Each call runs in a fresh sandbox, and keeps no variable or file.
 
     The model gets what its code printed, and the value of a last expression.
@@ -43,9 +44,11 @@ def python_tool(*, seconds: float = 6.0, memory_mb: int = 2048) -> Callable[[str
     Args:
       seconds: the time for each call, by the clock.
       memory_mb: the memory for each call.
+      uncontained: whether the code runs with your own access to files, processes and the network.
     """
-    _Arguments(seconds, memory_mb)
-    limits, jail = Limits(seconds, memory_mb << 20, _OUTPUT_BYTES), find_bubblewrap()
+    _Arguments(seconds, memory_mb, uncontained)
+    limits = Limits(seconds, memory_mb << 20, _OUTPUT_BYTES)
+    jail = choose_jail(uncontained=uncontained, opt_out="uncontained=True to python_tool")
 
     def python(code: str):  # type: ignore[no-untyped-def]  # A hint would lengthen every prompt.
         """Runs a new Python program, and gives its output."""
@@ -58,9 +61,6 @@ def python_tool(*, seconds: float = 6.0, memory_mb: int = 2048) -> Callable[[str
                 raise ToolError(output)
             raise ToolError(f"Your code {sandbox.fault}.\n{output}".rstrip(), timeout=ending == "time")
 
-    if not jail.prefix:
-        vars(python)["notice"] = (
-            f"The python tool can reach the network and read and write your files, because {jail.problem}. "
-            "Its time, memory and output are still limited. See docs/sandbox.md."
-        )
+    if uncontained:
+        vars(python)["notice"] = UNCONTAINED
     return python

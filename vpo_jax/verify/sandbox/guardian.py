@@ -13,6 +13,8 @@ import sys
 import time
 from collections.abc import Callable
 
+from . import scratch
+
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 
 
@@ -21,9 +23,13 @@ def fork_under_guard(grace: float = 0, tidy: Callable[[], None] = lambda: None) 
 
     Standard input is the lifeline. Once it is readable or closed, or the owner or the child is gone, the guardian
     kills all its descendants and exits with the child's status (128 + N for signal N). Unless the lifeline holds an
-    "x", the child first gets `grace` seconds to end by itself. `tidy` is called last.
+    "x", the child first gets `grace` seconds to end by itself. Last, its sandboxes' scratch folders are
+    removed, and `tidy` is called.
     """
-    owner = os.getppid()
+    import glob  # Not at the top, where each sandbox's start would pay for these.
+    import tempfile
+
+    owner, leftovers = os.getppid(), glob.escape(os.path.join(tempfile.gettempdir(), scratch.PREFIX)) + "*"
     if (child := fork_ward()) == 0:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
@@ -38,6 +44,8 @@ def fork_under_guard(grace: float = 0, tidy: Callable[[], None] = lambda: None) 
         time.sleep(0.01)
         code = reap().get(child)
     code = kill_descendants(child).get(child, code) or 0
+    for folder in glob.glob(leftovers):
+        scratch.remove(folder)
     tidy()
     os._exit(code if code >= 0 else 128 - code)
 

@@ -1,58 +1,52 @@
-"""The command that starts Python for a sandbox, inside bubblewrap where that works."""
+"""What contains a sandbox, what it may read, and the command that starts Python in it. `choice` picks a jail."""
 
-import functools
 import os
-import re
-import shutil
-import subprocess
 import sys
 from typing import NamedTuple
+
+from vpo_jax.verify.sandbox.scratch import MAX_SCRATCH_BYTES
 
 PACKAGE = os.path.dirname(os.path.realpath(__file__))
 # Loads this folder as a package of its own, since the rest of vpo_jax is not in the sandbox.
 _BOOT = f"import sys; s = sys.modules['_sandbox'] = type(sys)('_sandbox'); s.__path__ = [{PACKAGE!r}]"
-_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
-_SCRATCH_BYTES = 256 << 20
-_APPARMOR_HINT = (
-    "Ubuntu 24.04 and later block it by default: give bwrap an AppArmor profile that allows user namespaces, "
-    "or run `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
-)
+# A prefix is never readable whole: projects, data and caches lie in /usr/src, ~/.local/share and a conda folder too.
+_INSTALLED = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share/zoneinfo")
 
 
 class Jail(NamedTuple):
-    """What goes before Python on the command line, or why nothing does."""
+    """Bubblewrap, or Landlock with seccomp, or neither. `problem` says why one that was asked for is missing."""
 
-    prefix: tuple[str, ...] = ()
+    prefix: tuple[str, ...] = ()  # bubblewrap's part of the command line
+    seccomp: tuple[int, bytes] | None = None  # for Landlock: the number of the call that loads a filter, and the filter
     problem: str = ""
-
-    def python(self, *arguments: str) -> list[str]:
-        # No site module and no current folder on the path: start-up is quicker, and no .pth file runs.
-        return [*self.prefix, os.path.realpath(sys.executable), "-S", "-P", "-B", "-X", "utf8", *arguments]
 
     def main(self, module: str, *arguments: object) -> list[str]:
         """Calls `main` in a module of this folder, with plain data."""
-        return self.python("-c", f"{_BOOT}; import _sandbox.{module}; s.{module}.main{arguments!r}")
+        source = f"{_BOOT}; import _sandbox.{module}; s.{module}.main{arguments!r}"
+        # No site module and no current folder on the path: start-up is quicker, and no .pth file runs.
+        return [*self.prefix, os.path.realpath(sys.executable), "-S", "-P", "-B", "-X", "utf8", "-c", source]
+
+    def showing(self, *paths: str) -> "Jail":
+        """Bubblewrap, with more that is readable."""
+        return self._replace(prefix=(self.prefix[0], *_binds(paths), *self.prefix[1:]))
 
 
-@functools.cache
-def find_bubblewrap() -> Jail:
-    """Bubblewrap, if it is installed and does start Python here. Many containers forbid its namespaces."""
-    program = shutil.which("bwrap")
-    if program is None:
-        return Jail(problem="bubblewrap is not installed (on Debian or Ubuntu: `apt install bubblewrap`)")
-    for size in (("--size", str(_SCRATCH_BYTES)), ()):  # Older releases lack --size.
-        jail = Jail((program, *_options(size)))
-        try:
-            trial = subprocess.run(
-                jail.python("-c", "import ctypes"), env=start_environment(), input=b"", capture_output=True, timeout=60
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            return Jail(problem=f"bubblewrap does not start ({error})")
-        if trial.returncode == 0:
-            return jail
-    message = trial.stderr.decode(errors="replace").strip()
-    hint = f"; {_APPARMOR_HINT}" if re.search("setting up uid map|RTM_NEWADDR", message) else ""
-    return Jail(problem=f"bubblewrap does not work here ({message}{hint})")
+def bubblewrap(program: str, *, sized: bool) -> Jail:
+    """Older releases lack the option that limits the size of /tmp."""
+    options = ["--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--new-session", "--as-pid-1"]
+    options += ["--size", str(MAX_SCRATCH_BYTES)] if sized else []
+    options += ["--tmpfs", "/tmp", "--chdir", "/tmp", "--dev", "/dev", "--proc", "/proc", *_binds(readable())]
+    for path in ("/dev", "/proc", "/"):
+        options += ["--remount-ro", path]
+    return Jail((program, *options))
+
+
+def readable() -> tuple[str, ...]:
+    """The system's programs and libraries, Python and its packages, and this folder."""
+    prefixes = ("/", "/usr", "/usr/local", os.path.realpath(sys.base_prefix))
+    installed = (os.path.join(prefix, name) for prefix in prefixes for name in _INSTALLED)
+    paths = (*installed, "/etc/ld.so.cache", "/etc/alternatives", os.path.realpath(sys.executable), *site_folders())
+    return tuple(filter(os.path.exists, dict.fromkeys((*paths, PACKAGE))))
 
 
 def start_environment() -> dict[str, str]:
@@ -71,12 +65,5 @@ def _library_folders() -> list[str]:
     return [path for path in paths if path.startswith(os.path.realpath(sys.base_prefix) + os.sep)]
 
 
-def _options(scratch_size: tuple[str, ...]) -> list[str]:
-    options = ["--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--new-session", "--as-pid-1"]
-    options += [*scratch_size, "--tmpfs", "/tmp", "--chdir", "/tmp", "--dev", "/dev", "--proc", "/proc"]
-    python = map(os.path.realpath, (sys.base_prefix, sys.executable))
-    for path in (*_SYSTEM, *python, *site_folders(), PACKAGE):
-        options += ["--ro-bind-try", path, path]
-    for path in ("/dev", "/proc", "/"):
-        options += ["--remount-ro", path]
-    return options
+def _binds(paths: tuple[str, ...]) -> list[str]:
+    return [word for path in paths for word in ("--ro-bind-try", path, path)]

@@ -7,11 +7,12 @@ import os
 import socket
 import subprocess
 from collections.abc import Iterator, Sequence
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryFile, mkdtemp
 from typing import IO, Literal, NamedTuple, Self, cast, get_args
 
 from vpo_jax.tasks.base import NoVerdictError
-from vpo_jax.verify.sandbox.jail import Jail, site_folders, start_environment
+from vpo_jax.verify.sandbox import scratch
+from vpo_jax.verify.sandbox.jail import Jail, readable, site_folders, start_environment
 
 Ending = Literal["ok", "error", "time", "memory", "output", "processes"]  # "processes": too many, or one left running
 _Arguments = tuple[str | tuple[str, ...], ...]
@@ -57,17 +58,17 @@ class Sandbox:
         self._ending: Ending = "ok"
         settings = (limits.seconds, limits.memory, limits.output, preload, site_folders())
         with contextlib.ExitStack() as stack:
-            scratch = None  # Bubblewrap gives its own.
+            folder = None  # Bubblewrap gives its own.
             if not jail.prefix:
-                scratch = stack.enter_context(TemporaryDirectory(prefix="vpo-scratch-", ignore_cleanup_errors=True))
+                stack.callback(scratch.remove, folder := os.path.realpath(mkdtemp(prefix=scratch.PREFIX)))
             self._control, theirs = map(stack.enter_context, socket.socketpair())
             self._errors, self._report = stack.enter_context(_file()), stack.enter_context(_file())
             self._process = subprocess.Popen(
-                jail.main("warden", *settings),
+                jail.main("warden", *settings, folder, jail.seccomp and (jail.seccomp, readable())),
                 stdin=theirs.fileno(),
                 stdout=self._errors,
                 stderr=self._errors,
-                cwd=scratch,
+                cwd=folder,
                 env=start_environment(),
                 start_new_session=True,
             )
@@ -139,9 +140,13 @@ class Sandbox:
     def _wait_ready(self) -> None:
         if self._state == "starting":
             if self._receive(START_SECONDS) != "ready":
-                errors = self._read(self._errors).decode(errors="replace").strip()
-                raise NoVerdictError(f"the sandbox did not start: {errors or 'it gave no answer'}")
+                raise self._outage()
             self._state = "ready"
+
+    def _outage(self) -> NoVerdictError:
+        """Only for a failure that comes before the answer runs."""
+        errors = self._read(self._errors).decode(errors="replace").strip()
+        return NoVerdictError(f"the sandbox did not start: {errors or 'it gave no answer'}")
 
     def _begin(self, role: str, arguments: _Arguments, stdin: bytes, stdout: int, channel: int) -> None:
         self._wait_ready()
@@ -158,6 +163,8 @@ class Sandbox:
     def _end(self) -> Ending:
         ready, self._state = self._state == "ready", "broken"  # until the warden has answered
         ending = self._receive(self._limits.seconds + GRACE_SECONDS) if ready else ""
+        if ending == "unconfined":
+            raise self._outage()
         # Without an ending, the answer has killed or stopped its warden, and fails the other tests.
         self._state, ending = ("ready", ending) if ending in get_args(Ending) else ("broken", "error")
         self._ending = cast(Ending, ending)

@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple, Self
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.types import Value
+from vpo_jax.verify.sandbox.choice import find_bubblewrap
 from vpo_jax.verify.sandbox.folder import Entry, Folder
-from vpo_jax.verify.sandbox.jail import Jail, find_bubblewrap, site_folders, start_environment
+from vpo_jax.verify.sandbox.jail import Jail, site_folders, start_environment
 from vpo_jax.verify.sandbox.runner import GRACE_SECONDS, START_SECONDS, Limits
 
 
@@ -30,7 +31,7 @@ def shell_jail() -> Jail:
         raise UserError(
             f"A model's shell commands run only inside bubblewrap, and {jail.problem}. See docs/sandbox.md."
         )
-    return jail
+    return jail.showing("/usr/share", "/usr/local/share")  # Programs such as git and perl keep parts there.
 
 
 class Shell:

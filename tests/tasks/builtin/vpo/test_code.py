@@ -150,8 +150,9 @@ def test_several_answers_are_scored_apart():
     assert [answer.rewards for answer in TASK.step(state, reply).candidates] == [(1, 0), (0, 0), (0, 1)]
 
 
-def test_without_bubblewrap_there_is_one_notice_and_the_same_rewards():
-    bare = Code(bubblewrap=False)
+def test_uncontained_there_is_one_notice_and_the_same_rewards():
+    assert Code().notices() == Code(bubblewrap=False).notices() == []
+    bare = Code(uncontained=True)
     (notice,) = bare.notices()
     assert "network" in notice
     assert pickle.loads(pickle.dumps(bare)).notices() == [notice]
