@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 
@@ -6,7 +7,9 @@ import pytest
 
 from tests.support import SMALL, plan_of
 from vpo_jax import TrainConfig
+from vpo_jax.model import backends
 from vpo_jax.model.decoder import ModelSpec
+from vpo_jax.model.sharding import bytes_per_device
 from vpo_jax.run.dry_run import dry_run, programs
 
 SHAPES = {"task": "maze", "prompts_per_step": 4, "max_prompt_tokens": 200, "max_new_tokens": 32, "dtype": "bfloat16"}
@@ -40,3 +43,20 @@ def test_a_dry_run_needs_only_the_config_and_sees_the_state_split(tmp_path):
     needed = float(re.search(r"optimizer +([\d.]+) GiB", table)[1])
     assert weights <= needed < 1.3 * weights  # weights, gradient and two moments, over four devices
     assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize(("head_dim", "padded"), [(64, 128), (96, 128), (128, 128), (160, 256)])
+def test_a_tpus_cache_is_counted_with_its_heads_padded_to_128(monkeypatch, head_dim, padded):
+    plan, memory = plan_of(**SHAPES | {"prompts_per_step": 512}, mesh="fsdp=1", cache_tokens="auto"), 2**26
+    monkeypatch.setattr(backends, "fused", lambda *_: None)
+
+    def counted(platform, head_dim):
+        monkeypatch.setattr(ModelSpec, "platform", platform)
+        own = programs(plan, dataclasses.replace(SMALL, head_dim=head_dim), 200, memory)
+        held = sum(x.size // head_dim for x in jax.tree.leaves(own["decode"].arguments[1:3]))
+        return held, bytes_per_device(own["prefill"].beside[-1])
+
+    held, size = counted("tpu", head_dim)
+    assert memory / 2 < size == held * padded * 2 < memory
+    held, size = counted("gpu", head_dim)
+    assert memory / 2 < size == held * head_dim * 2 < memory

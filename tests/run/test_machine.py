@@ -113,3 +113,13 @@ def test_plans_take_and_print_the_choice_but_a_stored_run_and_a_tiny_policy_keep
     assert on("v5e-8").settings == first.settings
     assert machine_of(on("v5e-8", remat="layer")) == ("float32", "xla", 99, "layer")
     assert machine_of(on("8 H100")) == ("float32", "auto", "auto", "attention")
+
+
+def test_on_a_tpu_narrow_heads_activations_take_as_much_as_heads_of_128():
+    def per_token(name, head_dim):
+        shape = dataclasses.replace(SHAPES["1.7b"], head_dim=head_dim)
+        values = vars(TrainConfig(mesh="fsdp=8", dtype="bfloat16", remat="attention"))
+        less, more = (machine.update_bytes(values | {"micro_batch_tokens": x}, shape, DEVICES[name]) for x in (1, 2))
+        return more - less
+
+    assert per_token("v5e-8", 64) == per_token("v5e-8", 128) == per_token("8 H100", 128) > per_token("8 H100", 64)

@@ -1,13 +1,9 @@
 """Process-wide set-up, which a command may do and a library must not."""
 
-import contextlib
 import dataclasses
-import logging
 import os
 import sys
-from pathlib import Path
 
-from vpo_jax.cache import cache_folder
 from vpo_jax.errors import UserError
 
 
@@ -29,36 +25,19 @@ class Hosts:
 
 
 def start(hosts: Hosts | None = None) -> None:
-    """Turns on JAX's persistent compilation cache, and joins the other hosts."""
+    """Joins the other hosts, and turns on JAX's persistent compilation cache."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would say that torch is missing.
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to have both spellings.
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # It would leave a quarter of a GPU unused.
     for name in () if sys.stderr.isatty() else ("HF_HUB", "HF_DATASETS"):
         os.environ.setdefault(f"{name}_DISABLE_PROGRESS_BARS", "1")  # They would fill a log with carriage returns.
-    import jax
+    from vpo_jax.model import gpus
+    from vpo_jax.run import compile_cache
 
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if hosts is not None and hosts != Hosts():
         _join(hosts)
-        if jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 11):
-            # A cached program whose collectives span CPU processes can deadlock: it does under JAX 0.12.1.
-            jax.config.update("jax_enable_compilation_cache", False)
-        else:
-            _check_cache_is_shared(jax.config.values["jax_compilation_cache_dir"])
-
-
-def _check_cache_is_shared(location: str) -> None:
-    from vpo_jax.model import hosts
-
-    with contextlib.suppress(OSError):  # JAX itself warns of a cache that it cannot write.
-        if "://" not in location and not hosts.share(Path(location)) and hosts.is_first_host():
-            logging.getLogger(__name__).warning(
-                "The hosts do not share the compilation cache in %s, and only the first writes to it, so the others "
-                "compile everything at each start. Set JAX_COMPILATION_CACHE_DIR to a shared folder or a gs:// URL.",
-                location,
-            )
+        gpus.divide_among_processes()
+    compile_cache.set_up()
 
 
 def _join(hosts: Hosts) -> None:

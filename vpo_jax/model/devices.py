@@ -34,6 +34,11 @@ class Devices(NamedTuple):
         return f"{self.count_per_slice * self.slices} × {self.kind}"
 
 
+def stored_width(platform: str, width: int) -> int:
+    """The numbers that an array's last axis takes in memory. A TPU pads it to a multiple of 128."""
+    return width + -width % 128 if platform == "tpu" else width
+
+
 def slice_sizes(devices: Sequence[jax.Device]) -> list[int]:
     return list(collections.Counter(getattr(device, "slice_index", 0) for device in devices).values())
 

@@ -157,7 +157,7 @@ def _sampling_programs(policy: Policy, layout: Layout, sampling: Sampling, besid
     prompts = _abstract((tokens, tokens[:, 0]), mesh, "fsdp")
     arguments = Policy(spec, policy.params | copy), *caches, *_abstract(inputs, mesh)
     return {
-        "prefill": Program(decoding.prefill, (policy, *prompts), {}, (beside, copy, caches)),
+        "prefill": Program(decoding.prefill, (policy, *prompts), {}, (beside, copy, cache.as_stored(spec, caches))),
         "decode": Program(decoding.decode, arguments, {}, (beside, [policy.params[name] for name in copy])),
     }
 

@@ -12,10 +12,10 @@ from typing import cast
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from vpo_jax.model import hosts, linear_attention
+from vpo_jax.model import gpus, hosts, linear_attention
 from vpo_jax.model.architecture import Architecture, Block
 from vpo_jax.model.decoder import ModelSpec, abstract_params, is_expert
-from vpo_jax.model.devices import Devices
+from vpo_jax.model.devices import Devices, stored_width
 from vpo_jax.model.mesh import parse_mesh
 from vpo_jax.run.config import TrainConfig
 from vpo_jax.run.description import is_free_form
@@ -48,7 +48,11 @@ def fit_training(
 
 def fit(values: Record, architecture: Architecture | None, devices: Devices) -> Json:
     """The settings of any job, with what `choose` adds to them, which is printed."""
-    chosen = choose(values, architecture, devices) if architecture else {}
+    if architecture is None:
+        return dict(values)
+    if devices.platform == "cpu":
+        gpus.check_not_idle()
+    chosen = choose(values, architecture, devices)
     if chosen and hosts.is_first_host():
         print(f"Chosen for {devices}:", *(f"--{name}={x}" for name, x in chosen.items()), file=sys.stderr)
     return {**values, **chosen}
@@ -87,7 +91,7 @@ def update_bytes(values: Record, shape: Architecture, devices: Devices) -> float
     # Weights, two moments and two gradients in float32; the reference and the rounded weights in `dtype`.
     state = _weights_on_a_device(shape, fsdp, tp) * (size if values["lora_rank"] else 5 * 4 + 2 * size)
     logits = 3 * 4 * (2**26 if devices.platform == "tpu" else 2**28)  # three chunks of them, in float32
-    products = [size * _products(shape, block, tp) for block in shape.blocks]
+    products = [size * _products(shape, block, tp, devices.platform) for block in shape.blocks]
     scratch = [_scratch_bytes(shape, block, fsdp, tp) for block in shape.blocks]
     recurrences = sum(x for x, block in zip(scratch, shape.blocks, strict=True) if block.linear)
     kept = {
@@ -115,11 +119,12 @@ def active_weights(shape: Architecture) -> float:
     )
 
 
-def _products(shape: Architecture, block: Block, tp: int) -> float:
+def _products(shape: Architecture, block: Block, tp: int, platform: str) -> float:
     """The numbers that a layer's projections and attention give for one token, on one device."""
-    mixing = ((2 + shape.gated_attention) * shape.heads + 2 * shape.kv_heads) * shape.head_dim
+    stored = functools.partial(stored_width, platform)
+    mixing = ((2 + shape.gated_attention) * shape.heads + 2 * shape.kv_heads) * stored(shape.head_dim)
     if block.linear and (x := shape.linear):
-        mixing = 2 * (x.key_heads * x.key_dim + x.value_heads * (x.value_dim + 1))
+        mixing = 2 * (x.key_heads * stored(x.key_dim) + x.value_heads * (stored(x.value_dim) + 1))
     has_mlp = not block.sparse or bool(shape.experts and shape.experts.shared)
     return (2 if shape.norms == "before" else 4) * shape.width + (mixing + 2 * shape.mlp_width * has_mlp) / tp
 

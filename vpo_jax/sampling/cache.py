@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 
 from vpo_jax.model import backends, linear_attention
 from vpo_jax.model.decoder import Memory, ModelSpec
+from vpo_jax.model.devices import stored_width
 from vpo_jax.model.sharding import on, per_device
 from vpo_jax.types import Tree
 
@@ -39,19 +40,25 @@ def abstract(spec: ModelSpec, count: int, tokens: int, states: int, *, per_layer
     }
 
 
+def as_stored(spec: ModelSpec, shapes: Tree) -> Tree:
+    """A cache's shapes with the device's padding, for counting its bytes."""
+    return jax.tree.map(lambda x: x.update(shape=(*x.shape[:-1], stored_width(spec.platform, x.shape[-1]))), shapes)
+
+
 def token_bytes(spec: ModelSpec) -> int:
     """On one device. A model without attention is counted as if it had one such layer."""
     shape = spec.architecture
     kv_heads = shape.kv_heads // (spec.mesh.shape["tp"] if backends.by_head(spec, 1)[1] else 1)
     layers = max(sum(not block.linear for block in shape.blocks), 1)
-    return 2 * layers * kv_heads * shape.head_dim * jnp.dtype(spec.dtype).itemsize
+    return 2 * layers * kv_heads * stored_width(spec.platform, shape.head_dim) * jnp.dtype(spec.dtype).itemsize
 
 
 def state_tokens(spec: ModelSpec) -> int:
     """How many tokens take as much memory as the states of one prompt or row."""
     if not (shape := spec.architecture).linear:
         return 0
-    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in linear_attention.abstract_state(shape.linear, spec.dtype))
+    state = as_stored(spec, linear_attention.abstract_state(shape.linear, spec.dtype))
+    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in state)
     size //= spec.mesh.shape["tp"] if linear_attention.head_axis(spec) else 1
     return int(-(-size * sum(block.linear for block in shape.blocks) // token_bytes(spec)))
 
