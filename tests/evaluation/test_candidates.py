@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from vpo_jax.errors import UserError
-from vpo_jax.evaluation.candidates import CandidateRow, read_candidates, write_candidates
+from vpo_jax.evaluation.candidates import CandidateRow, problem_checksum, read_candidates, write_candidates
 from vpo_jax.evaluation.metrics import summarize
 
 ROW = CandidateRow("7", 0, 0, "UP", {"gold": 0.5, "lava": 1.0}, 0.6, False, tokens=4.5, seconds=0.25)
@@ -109,9 +109,17 @@ def test_a_fault_is_named_by_file_line_and_field(tmp_path, change, message):
         read_records(tmp_path, good, good | change)
 
 
-def test_a_spreadsheets_row_of_totals_gets_a_notice(tmp_path, caplog):
-    read(tmp_path, "table.csv", "prompt_id,reward\na,1\na,2\nTotal,3\n")
-    assert "line 4: 'Total' is read as a prompt" in caplog.text
+def test_a_spreadsheets_row_of_totals_is_refused(tmp_path):
+    with pytest.raises(UserError, match="line 4: 'Total' looks like a row of totals"):
+        read(tmp_path, "table.csv", "prompt_id,reward\na,1\na,2\nTotal,3\n")
+
+
+def test_a_problems_checksum_follows_its_content_alone():
+    record = {"words": {"a", "b"}, "grid": np.arange(2000), "world": object(), "tests": [{(1, 2): "x", 3: None}]}
+    same = {"tests": [{3: None, (1, 2): "x"}], "world": object(), "grid": list(range(2000)), "words": {"b", "a"}}
+    others = [record | {"grid": np.arange(2000) * (np.arange(2000) != 900)}, record | {"words": {"a"}}, {}]
+    assert problem_checksum(record) == problem_checksum(same) not in map(problem_checksum, others)
+    assert problem_checksum({"answer": 1}) != problem_checksum({"answer": "1"})
 
 
 def test_a_table_without_rows_is_refused(tmp_path):

@@ -1,12 +1,15 @@
+import dataclasses
+import errno
 import html
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from vpo_jax.errors import UserError
-from vpo_jax.evaluation.candidates import CandidateRow, write_candidates
+from vpo_jax.evaluation.candidates import CandidateRow, read_candidates, write_candidates
 from vpo_jax.evaluation.curves import over_evaluations
 from vpo_jax.evaluation.report import write_report
 from vpo_jax.evaluation.runs import read_runs
@@ -170,7 +173,7 @@ def test_runs_are_paired_with_the_first_on_the_prompts_that_they_share(tmp_path)
     rows = table_rows(page)
     assert html.unescape(*rows["difference (95% interval)"]) == f"{MARKUP} − first" and "<i " not in page
     assert rows["best@1"] == ["+0.250 (+0.250 to +0.250)"]
-    assert "on the 2 that they share" in page and "not paired" not in page
+    assert "paired by the positions" in page and "on the 2 that they share" in page and "not paired" not in page
 
 
 @pytest.mark.parametrize(
@@ -179,6 +182,7 @@ def test_runs_are_paired_with_the_first_on_the_prompts_that_they_share(tmp_path)
         ({"task": "sudoku"}, "task is 'sudoku' against 'maze'"),
         ({"task_options": {"size": "7"}}, "task_options is {'size': '7'} against None"),
         ({"data": "other.jsonl"}, "data is 'other.jsonl' against None"),
+        ({"split": "train"}, "split is 'train' against 'test'"),
         ({"model": "tiny"}, "a tiny policy gets the small form"),
         ({"task": None}, "equal ids need not be equal problems"),
         ({"task_options": ..., "data": ...}, "equal ids need not be equal problems"),
@@ -248,3 +252,75 @@ def test_signals_get_no_scatter_and_no_weighted_curve(tmp_path):
     page = report(tmp_path, tmp_path / "a")
     assert page.count("<img") == 1 and "no Pareto scatter" in page and "Weighted best@k is not drawn" in page
     assert table_rows(page)["reward/violations"] == ["1.500"]
+
+
+def with_problems(folder, problems):
+    rows = read_candidates(folder / "candidates.jsonl")
+    marked = [dataclasses.replace(row, problem=x) for row, x in zip(rows, problems, strict=True)]
+    write_candidates(marked, folder / "candidates.jsonl")
+    return folder
+
+
+def test_each_difference_is_named_and_only_equal_problems_are_paired_wherever_they_stand(tmp_path):
+    first = make_evaluation(tmp_path / "a", [0.0, 0.5, 0.25, 1.0], top_k=0, seed=0, data="x", data_checksum="old")
+    run = make_run(tmp_path / "b")
+    make_evaluation(run / "eval", [1.0, 0.25, 0.75, 0.5], top_k=5, seed=0, data="y", data_checksum="new")
+    with_problems(first, "pqqr"), with_problems(run / "eval", "spqq")
+    page = html.unescape(report(tmp_path, first, run))
+    assert "data is 'y' against 'x'; the content of the test data differs; top_k is 5 against 0." in page
+    assert table_rows(page)["best@1"] == ["+0.250 (+0.250 to +0.250)"] and "on the 3 that they share" in page
+    assert "by the positions" not in page
+    with_problems(run / "eval", "stuv")
+    page = report(tmp_path, first, run)
+    assert "since their records differ" in page and "top_k is 5 against 0" in page and "Paired diff" not in page
+
+
+def test_failures_are_counted_for_evaluations_searches_and_training(tmp_path):
+    lines = [{"step": n, "rollouts": 8, "truncated": 0.0, "verifier_failures": n / 8, "unscored": 0.25} for n in (1, 2)]
+    run = make_run(tmp_path / "run", [lines[0], lines[1] | {"eval/unscored": 0.125}])
+    make_evaluation(run / "eval", [1.0], replies={"sampled": 80, "truncated": 74, "failed": 3, "unscored": 2})
+    search = {"search": {}, "metrics": {"solved@1": 0.5, "tokens@1": 9}}
+    make_evaluation(
+        run / "search/s", [1.0], **search, replies={"sampled": 9, "truncated": 0, "failed": 1, "unscored": 4}
+    )
+    page = report(tmp_path, run)
+    assert re.findall(r"broke the verifier</th><td>(\d+)", page) == ["3", "1", "3"]
+    assert re.findall(r"went unscored</th><td>(\d+)", page) == ["2", "4", "4"]
+    assert "74 of 80 replies (92.5%) hit the token limit" in page and "went unscored: 12.5% at step 2" in page
+
+
+def test_secrets_that_an_earlier_release_stored_are_not_shown(tmp_path):
+    options = {"api_key": "hunter2", "size": 7}
+    run = make_run(
+        tmp_path / "a", task_options=options, method_options=options, mixture={"p": {"task_options": options}}
+    )
+    other = make_evaluation(tmp_path / "b", [1.0], task_options=options | {"size": 9})
+    make_evaluation(run / "eval" / "p", [1.0], task_options=options)
+    page = report(tmp_path, run, other)
+    assert "hunter2" not in page and "task_options.api_key" in page and "is not paired" in page
+
+
+def test_a_report_replaces_only_a_report_and_only_with_a_whole_one(tmp_path, monkeypatch):
+    run, out = make_run(tmp_path / "a"), tmp_path / "out" / "report.html"
+    released = (
+        '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:; '
+        "style-src 'unsafe-inline'\">\n<title>Run b</title>"
+    )
+    out.parent.mkdir()
+    out.write_text(mine := "<!doctype html>\n<p>My notes")
+    with pytest.raises(UserError, match="no page that vpo_jax wrote"):
+        report(tmp_path, tmp_path / "not even read")
+    assert out.read_text() == mine
+    out.write_text(released)
+    assert "Run a" in (page := report(tmp_path, run))
+
+    def fill_the_disk(path, content):
+        path.write_text("the start")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.raises(UserError, match=r"report\.html: No space left on device\. Free"):
+        report(tmp_path, run)
+    assert [path.read_text() for path in out.parent.iterdir()] == [page]

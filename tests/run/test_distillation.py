@@ -99,11 +99,11 @@ REWARDS = {"gold": (1, 1, 0, 0.5), "both": (1, 0.5, 0.5, 1), "diamond": (1, 0, 1
 REWARDS |= {"worse": (1, 0.5, 0.5, 0.5), "lost": (0, 0, 0, 0)}
 
 
-def completions(tmp_path, rows=None, **settings):
+def completions(tmp_path, rows=None, columns=None, **settings):
     names = "completion", "gold", "diamond", "avoid_lava"
     rows = rows or [*((2, text) for text in REWARDS), (0, "lost")]
     lines = [{"prompt_id": i, "text": x, "rewards": dict(zip(names, REWARDS[x], strict=True))} for i, x in rows]
-    (tmp_path / "table.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "table.jsonl").write_text("\n".join(map(json.dumps, [x | (columns or {}) for x in lines])))
     shared = {"task": "maze", "task_options": {"train_size": 3}, "method": "sft", "table": tmp_path / "table.jsonl"}
     _, task, records, _ = open_inputs(TrainConfig(**shared | settings))
     assert all(record["grid"] == task.records("train")[2]["grid"] for record in records)
@@ -121,6 +121,7 @@ def test_sft_takes_a_tables_best_under_weights_or_its_front(tmp_path, caplog):
     [
         ({"table_weights": {"glod": 1}}, "gold"),
         ({"rows": [(3, "gold")]}, "not the number of one of the 3 records"),
+        ({"columns": {"format": 1, "problem": "of another maze"}}, "Record 2 is not the one"),
         ({"rows": [(2, "lost")]}, "No candidate"),
         ({"task": "mini_sudoku", "task_options": None}, "has the rewards"),
         ({"task": "tictactoe", "task_options": None}, "takes turns"),
@@ -131,7 +132,7 @@ def test_a_table_that_does_not_fit_is_refused(tmp_path, settings, message):
         completions(tmp_path, **settings)
 
 
-def test_a_runs_own_table_is_of_its_training_records_only_if_asked(maze_run, teacher, tmp_path, caplog):
+def test_a_runs_own_table_is_of_its_training_records_only_if_asked(maze_run, teacher, tmp_path):
     found = vpo_jax.evaluate(EvalConfig(run=teacher, split="train", pool=16, workers=1))
     config = TrainConfig(method="sft", model=maze_run["model"], table=teacher / "eval-train", prompts_per_step=4)
     _, task, records, _ = open_inputs(config)
@@ -139,7 +140,8 @@ def test_a_runs_own_table_is_of_its_training_records_only_if_asked(maze_run, tea
     scores = [np.mean(task.reward(x, task.parse(x, x["completion"]))) for x in records]
     assert found.prompts == 10 and scores == pytest.approx([bests[x] for x in sorted(bests, key=int)])
     vpo_jax.train(dataclasses.replace(config, steps=3, mesh="fsdp=1", out=tmp_path / "student"))
-    assert len(metrics_of(tmp_path / "student")) == 3 and "test problems" not in caplog.text
+    assert len(metrics_of(tmp_path / "student")) == 3
     vpo_jax.evaluate(EvalConfig(run=teacher, prompts=10, pool=16, workers=1))
-    open_inputs(dataclasses.replace(config, table=teacher / "eval"))
-    assert "test problems" in caplog.text
+    with pytest.raises(UserError, match="holds the test problems"):
+        open_inputs(dataclasses.replace(config, table=teacher / "eval"))
+    open_inputs(dataclasses.replace(config, table=teacher / "eval", out=tmp_path / "student"))  # A stored run resumes.

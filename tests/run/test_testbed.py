@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import plan_of
-from vpo_jax import EvalConfig, TrainConfig, UserError, train
+from vpo_jax import EvalConfig, TrainConfig, UserError, evaluate, train
+from vpo_jax.credentials import HIDDEN
 from vpo_jax.data.held_out import is_training_data
+from vpo_jax.evaluation.runs import read_runs
 from vpo_jax.files import write_json
 from vpo_jax.run import testbed
 from vpo_jax.run.description import describe
@@ -83,18 +85,47 @@ def test_the_runs_dtype_holds_unless_another_is_given(home):
 
 
 @pytest.mark.parametrize("left_by_training", [False, True])
-def test_results_are_replaced_only_by_their_like(home, left_by_training):
+def test_a_folder_holds_results_of_one_thing(home, left_by_training):
     config = described(home / "run", eval_data="~/test.jsonl", task_options={"size": "6"})
 
     def claim(**changes):
         opened = testbed.Testbed.open(dataclasses.replace(config, **changes), inside_run="eval")
         opened.claim()
-        return opened.label
+        return {name: x for name, x in opened.label.items() if name != "seed"}
 
     label = claim()
     stored = {name: label[name] for name in ("model", "task")} if left_by_training else label
-    (home / "run" / "eval" / "results.json").write_text(json.dumps(stored))
-    assert claim(pool=5, task_options={"size": 6}, data=home / "test.jsonl") == label
+    (home / "run" / "eval" / "results.json").write_text(
+        json.dumps({"format": 1, "metrics": {}, "intervals": {}} | stored)
+    )
+    assert claim(pool=5, seed=1, task_options={"size": 6}, data=home / "test.jsonl") == label
     for name, value in [("temperature", 0.1), ("data", "~/train.jsonl"), ("task_options", {"max_blanks": 2})]:
         with pytest.raises(UserError, match=f"different evaluation: {name} is"):
             claim(**{name: value})
+
+
+def test_a_secret_is_asked_for_again_and_uncontained_is_never_inherited(home):
+    config = described(home / "run", eval_data="~/test.jsonl")
+    description = json.loads((home / "run/config.json").read_text())
+    description["config"]["task_options"] = {"size": 6, "api_key": HIDDEN, "uncontained": True}
+    write_json(home / "run/config.json", description)
+    with pytest.raises(UserError, match="Pass --task_options=api_key=VALUE"):
+        testbed.Testbed.open(config, inside_run="eval")
+    for given, options in [
+        ({"api_key": "hunter2"}, {"size": 6, "api_key": "hunter2"}),
+        ({"uncontained": False}, {"size": 6, "api_key": HIDDEN, "uncontained": False}),
+        ({"max_blanks": 2}, {"max_blanks": 2}),
+    ]:
+        assert testbed.inherit(vars(config) | {"task_options": given})[0]["task_options"] == options
+    label = testbed.training_label(description["config"] | {"task_options": {"api_key": "x", "uncontained": True}})
+    assert label["task_options"] == {"api_key": HIDDEN}
+
+
+def test_training_evaluating_and_extending_in_turn_lose_nothing(run, tmp_path):
+    for steps in (1, 2):
+        folder = run(steps=steps, eval_every=1, eval_prompts=4, eval_pool=8)
+        found = evaluate(EvalConfig(run=folder, prompts=4, pool=8, seed=1, mesh="fsdp=1", workers=1))
+        assert json.loads((folder / "eval/results.json").read_text())["metrics"] == found.metrics
+    kept = [json.loads(path.read_text()) for path in sorted(folder.glob("eval/earlier/*/results.json"))]
+    assert [(x["step"], x["seed"], x["replies"]["sampled"]) for x in kept] == [(1, 0, 32), (1, 1, 32), (2, 0, 32)]
+    assert read_runs([folder])["run"].evaluations[""].earlier == [folder / "eval/earlier" / n for n in "123"]

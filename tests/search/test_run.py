@@ -112,7 +112,8 @@ def test_a_prompt_too_long_and_a_failed_verifier_are_counted(script, guessing, c
     script(lambda prompt, rng: rng.choice("3333339") + " long" * 30)
     found = vpo_jax.run_search(guessing(budget=3, max_context_tokens=100))
     assert "24 prompts for a revision did not fit" in caplog.text
-    assert 0 < len(found.candidates) < 36 and f"failed on {36 - len(found.candidates)} replies" in caplog.text
+    failed = sum(x.text.startswith("9") for x in found.candidates)
+    assert 0 < failed == found.replies.failed and f"{failed} of 36 replies" in caplog.text
     assert found.metrics["tries@3"] == 3 and not any(x.revised for x in found.candidates)
 
 

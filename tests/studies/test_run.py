@@ -37,3 +37,17 @@ def test_the_maze_study_writes_its_results_and_keeps_its_folder(tmp_path):
     assert page.count("data:image/png") == 3 and "15 steps of 32 mazes" in page
     with pytest.raises(vpo_jax.UserError, match="seed is 0 there and 1 here"):
         vpo_jax.run_study(out=tmp_path, scale=0.01, seed=1)
+
+
+@pytest.mark.parametrize("begun", [False, True])
+@pytest.mark.parametrize("name", ["study.json", "results.json", "report.html", "grpo/eval/results.json"])
+def test_a_study_refuses_a_foreign_file_before_it_trains(tmp_path, monkeypatch, name, begun):
+    monkeypatch.setattr("vpo_jax.run.tiny.warm_start", None)
+    if begun:
+        with pytest.raises(TypeError, match="not callable"):
+            vpo_jax.run_study(out=tmp_path)
+    (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text('{"mine": 1}')
+    with pytest.raises(vpo_jax.UserError, match="another --out"):
+        vpo_jax.run_study(out=tmp_path)
+    assert path.read_text() == '{"mine": 1}'

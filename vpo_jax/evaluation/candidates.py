@@ -7,8 +7,8 @@ when the meaning of an existing column changes.
 import ast
 import collections
 import dataclasses
+import hashlib
 import json
-import logging
 import os
 import re
 import statistics
@@ -24,12 +24,14 @@ from vpo_jax.errors import FieldError, UserError
 from vpo_jax.evaluation.transcript import Passages, marked_answer, transcript
 from vpo_jax.files import write_lines
 from vpo_jax.tasks.records import read_rows
-from vpo_jax.types import Json, Record
+from vpo_jax.types import Json, Record, Value
 
 FORMAT = 1
 
-_OPTIONAL = "figures", "turns", "gold_class", "predicted_class", "step", "parent", "selected", "revised"
-_OF_CLUSTERS = "answer", "shares"
+_OPTIONAL = (
+    *("figures", "turns", "gold_class", "predicted_class", "step", "parent", "selected", "revised"),
+    *("answer", "shares", "problem", "truncated", "failed"),
+)
 # Episodes with exactly these rewards were stored before there was a `signals` column. All but the first are signals.
 _EPISODE_REWARDS = "success", "oracle", "violations", "credits", "progress"
 _REWARD_COLUMN = re.compile(r"rewards?[_/. ](.+)", re.IGNORECASE)
@@ -64,6 +66,9 @@ class CandidateRow:
     signals: tuple[str, ...] = ()  # the entries of `rewards` that are no objectives, such as a count of violations
     answer: str | None = None  # as parsed, where the dimensions are clusters of people's answers
     shares: dict[str, float] | None = None  # of those people, by dimension
+    problem: str | None = None  # a checksum of the record, where `prompt_id` is only its position
+    truncated: bool | None = None  # its reply hit the token limit
+    failed: bool | None = None  # it broke the verifier, and scores the floors
 
     @property
     def objectives(self) -> dict[str, float]:
@@ -87,6 +92,22 @@ def by_prompt(rows: Iterable[CandidateRow]) -> dict[str, list[CandidateRow]]:
     return pools
 
 
+def problem_checksum(record: Record) -> str:
+    """It is the same in every process, also where a field holds an array, a set or an object."""
+
+    def plain(value: Value) -> object:
+        if isinstance(value, Mapping):
+            return sorted((repr(name), repr(plain(x))) for name, x in value.items())
+        if isinstance(value, set | frozenset):
+            return sorted(repr(plain(x)) for x in value)
+        if isinstance(value, list | tuple | np.ndarray):
+            return [plain(x) for x in (np.atleast_1d(value) if isinstance(value, np.ndarray) else value)]
+        value = value.item() if isinstance(value, np.generic) else value
+        return value if isinstance(value, str | int | float) else re.sub(r" at 0x\w+", "", repr(value))
+
+    return hashlib.sha256(ascii(plain(record)).encode()).hexdigest()[:16]
+
+
 def write_candidates(rows: Iterable[CandidateRow], path: str | os.PathLike[str]) -> None:
     """Writes JSON lines. A reader sees the old table or the whole new one, never a part."""
     write_lines(Path(path), [json.dumps(_columns(row), allow_nan=False, default=np.generic.item) for row in rows])
@@ -102,15 +123,13 @@ def read_candidates(path: str | os.PathLike[str]) -> list[CandidateRow]:
         except FieldError as error:
             raise UserError(f"{place}: {error}") from None
     last = rows[-1].prompt_id
-    if _TOTAL_ROW.fullmatch(last) and sum(row.prompt_id == last for row in rows) == 1:
-        logging.getLogger(__name__).warning(
-            "%s: %r is read as a prompt. If it is a row of totals, remove it.", place, last
-        )
+    if _TOTAL_ROW.fullmatch(last) and sum(row.prompt_id == last for row in rows) == 1 and "format" not in record:
+        raise UserError(f"{place}: {last!r} looks like a row of totals. Remove it, or give that prompt another id.")
     return rows
 
 
 def _columns(row: CandidateRow) -> Json:
-    absent = [name for name in _OPTIONAL + _OF_CLUSTERS if getattr(row, name) is None] + ["signals"] * (not row.signals)
+    absent = [name for name in _OPTIONAL if getattr(row, name) is None] + ["signals"] * (not row.signals)
     return {"format": FORMAT} | {name: value for name, value in vars(row).items() if name not in absent}
 
 
@@ -185,6 +204,9 @@ def _read_row(record: Record, pools: Mapping[str, _Pool]) -> CandidateRow:
         signals=signals,
         answer=field(cells, "answer", str, None) if version and "shares" in cells else None,
         shares=_shares(cells, rewards) if version and "shares" in cells else None,
+        problem=field(cells, "problem", str, None) if version else None,
+        truncated=_flag(cells, "truncated") if version else None,
+        failed=_flag(cells, "failed") if version else None,
     )
 
 

@@ -17,22 +17,25 @@ from vpo_jax.errors import UserError
 from vpo_jax.evaluation import reward_geometry as geometry
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
 from vpo_jax.evaluation.metrics import draw_weights, objective_matrix
+from vpo_jax.evaluation.replies import Replies, replies_of
 from vpo_jax.evaluation.search_profile import Profile, search_profiles
 from vpo_jax.evaluation.text_table import text_table
 
-Verdict = Literal["vector", "collinear", "dominated", "saturated", "flat", "single", "undecided"]
+Verdict = Literal["truncated", "vector", "collinear", "dominated", "saturated", "flat", "single", "undecided"]
 
 _COLLINEAR = 0.8  # Copies of one score correlate this much when their noise has half the score's spread.
 _MIN_GAIN = 0.05  # Four such copies gain about this much, from their noise alone.
 _MIN_HEADROOM = 0.1
 _MIN_VARYING = 0.1
-_MAX_FAILURES = 0.5
+_MAX_FAILURES = _MAX_TRUNCATED = 0.5
 _MIN_LINK_TO_SUCCESS = 0.1
 _FEW_PROMPTS, _SMALL_POOL = 10, 8
 _LOPSIDED = 10
 _MAX_SHOWN = 16
 
 _ADVICE: dict[Verdict, str] = {
+    "truncated": "Most replies hit the token limit, so their rewards say little about the task. Raise "
+    "--max_new_tokens, and diagnose again.",
     "vector": "The dimensions trade off: different candidates win under different weights. Try vpo or vpo_pool.",
     "collinear": "The dimensions rise and fall together, like copies of one score, so VPO has little to add. "
     "Use grpo or max_at_k, or add a dimension that conflicts with these.",
@@ -81,6 +84,9 @@ class Diagnosis:
     correlations: dict[str, dict[str, float | None]]
     rises_without_success: tuple[str, ...]
     search: dict[str, Profile]  # by kind of candidate; empty unless a search has marked the table
+    truncated: float | None  # the share whose reply hit the token limit
+    verifier_failures: float | None  # the share whose reply broke the verifier
+    replies: Replies | None  # of a table that has just been sampled
 
     def to_json(self) -> str:
         """Every field, as JSON text."""
@@ -88,6 +94,8 @@ class Diagnosis:
 
     def __str__(self) -> str:
         metrics = {
+            "hit the token limit": self.truncated,
+            "broke the verifier": self.verifier_failures,
             "prompts whose rewards vary": self.varying_prompts,
             "failed candidates": self.failures,
             "mean correlation": self.correlation,
@@ -108,6 +116,8 @@ class Diagnosis:
                 (dataclasses.astuple(self.dimensions[name]) for name in names),
             ),
         ]
+        if self.replies:
+            parts.insert(1, str(self.replies))
         if self.correlation is not None:
             labels = [f"{number} {name}" for number, name in enumerate(names, 1)]
             cells = ([self.correlations[first].get(second) for second in names] for first in names)
@@ -146,6 +156,7 @@ def diagnose(rows: Sequence[CandidateRow]) -> Diagnosis:
         for name, dimension in dimensions.items()
         if dimension.success_correlation is not None and dimension.success_correlation < _MIN_LINK_TO_SUCCESS
     )
+    replies = replies_of(rows)
     found = Diagnosis(
         verdict="undecided",
         advice="",
@@ -165,12 +176,17 @@ def diagnose(rows: Sequence[CandidateRow]) -> Diagnosis:
         correlations=_correlations(pools),
         rises_without_success=free_riders,
         search=search_profiles(rows),
+        truncated=replies.truncated / replies.sampled if replies else _mean(row.truncated for row in rows),
+        verifier_failures=replies.failed / replies.sampled if replies else _mean(row.failed for row in rows),
+        replies=replies,
     )
     verdict = _verdict(found)
     return dataclasses.replace(found, verdict=verdict, advice=_ADVICE[verdict], notes=tuple(_notes(found, rows)))
 
 
 def _verdict(found: Diagnosis) -> Verdict:
+    if (found.truncated or 0) > _MAX_TRUNCATED:
+        return "truncated"
     if found.candidates == found.prompts:
         return "undecided"
     if found.headroom is not None and found.headroom < _MIN_HEADROOM:
@@ -199,7 +215,7 @@ def _notes(found: Diagnosis, rows: Sequence[CandidateRow]) -> Iterable[str]:
         yield f"The sample is small. Trust a verdict from {_FEW_PROMPTS} prompts of {_SMALL_POOL} candidates or more."
     if "revisions" in found.search:
         yield "A search built these candidates on each other. For a verdict on the policy, diagnose `vpo eval`'s table."
-    if found.failures > _MAX_FAILURES:
+    if found.failures > _MAX_FAILURES and found.verdict != "truncated":
         yield "Most candidates fail outright, which hides trade-offs. Diagnose again after a warm start with sft."
     if found.rises_without_success:
         names = ", ".join(found.rises_without_success)

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from vpo_jax.evaluation.candidates import CandidateRow
+from vpo_jax.evaluation.candidates import CandidateRow, problem_checksum
 from vpo_jax.rollouts.attempts import attempts_of
 from vpo_jax.rollouts.metrics import episode_metrics, named_rewards, transcript
 from vpo_jax.types import Group
 
 
 def episode_rows(group: Group, token_seconds: float) -> list[CandidateRow]:
-    """A whole episode is one candidate, and so is each attempt of a chat. One without a verdict has no row."""
-    problem, rows = group.problem, []
+    """A whole episode is one candidate, and so is each attempt of a chat. An unscored one has no row."""
+    problem, rows, checksum = group.problem, [], problem_checksum(group.problem.record)
     for rollout, attempts in enumerate(attempts_of(group)):
         for place, episode in enumerate(attempts):
             if not episode.candidates:
@@ -30,6 +30,9 @@ def episode_rows(group: Group, token_seconds: float) -> list[CandidateRow]:
                 seconds=token_seconds * episode.length,
                 figures=episode_metrics(episode),
                 turns=transcript(problem, episode),
+                problem=checksum,
+                truncated=episode.truncated,
+                failed=episode.failed,
             )
             rows.append(row)
     return rows

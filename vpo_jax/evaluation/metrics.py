@@ -16,6 +16,7 @@ import numpy as np
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
 from vpo_jax.evaluation.clusters import cluster_curves
+from vpo_jax.evaluation.replies import SHARES, Replies, replies_of
 from vpo_jax.evaluation.reward_geometry import weighted_scores
 from vpo_jax.kernels.diversity import mean_distance
 from vpo_jax.kernels.subsets import expected_maxima
@@ -46,6 +47,7 @@ class Summary(Estimates):
 
     prompts: int
     pool_sizes: tuple[int, int]  # the smallest and the largest
+    replies: Replies | None = dataclasses.field(default=None, kw_only=True)  # of a table that has just been sampled
 
     def __str__(self) -> str:
         """A plain text table, a metric to a line."""
@@ -56,7 +58,8 @@ class Summary(Estimates):
             interval = "  {:.3f} to {:.3f}".format(*self.intervals[name]) if name in self.intervals else ""
             lines.append(f"{name:<{width}}  {value:9.3f}{interval}")
         size = str(largest) if smallest == largest else f"{smallest} to {largest}; a pool under k uses all that it has"
-        return "\n".join([*lines, f"Prompts: {self.prompts}. Candidates per prompt: {size}."])
+        lines.append(f"Prompts: {self.prompts}. Candidates per prompt: {size}.")
+        return "\n".join([*self.replies.notes(), *lines, str(self.replies)] if self.replies else lines)
 
 
 def summarize(
@@ -66,7 +69,9 @@ def summarize(
     pools = _pools(rows)
     sizes = [len(pool) for pool in pools]
     found = _estimate(_measure(pools, _choose_ks(ks, max(sizes)), seed, resamples), seed, resamples)
-    return Summary(found.metrics, found.intervals, len(pools), (min(sizes), max(sizes)))
+    if (replies := replies_of(rows)) and replies.unscored:  # No row shows them.
+        found.metrics["unscored"] = replies.unscored / replies.sampled
+    return Summary(found.metrics, found.intervals, len(pools), (min(sizes), max(sizes)), replies=replies)
 
 
 def paired_differences(rows: Sequence[CandidateRow], baseline: Sequence[CandidateRow], seed: int = 0) -> Estimates:
@@ -150,7 +155,9 @@ class _Measured(NamedTuple):
 
 def _measure(pools: Sequence[Sequence[CandidateRow]], ks: Sequence[int], seed: int, resamples: int) -> _Measured:
     rows = [row for pool in pools for row in pool]
-    known = {field for field in ("solved", "tokens", "seconds", "gold_class", "shares") if _is_known(rows, field)}
+    known = {
+        x for x in ("solved", "tokens", "seconds", "gold_class", "shares", "truncated", "failed") if _is_known(rows, x)
+    }
     f1 = None
     if "gold_class" in known:
         counts = class_counts([[(str(row.gold_class), row.predicted_class) for row in pool] for pool in pools])
@@ -199,7 +206,8 @@ def _prompt_metrics(pool: Sequence[CandidateRow], ks: Sequence[int], known: set[
         rollouts, weights = np.array([row.rollout for row in pool]), draw_weights(pool, seed)
         bests = [(weights @ rewards[rollouts == rollout].T).max(1).mean() for rollout in best_of_rollout]
         metrics["own_weighted_best"] = np.mean(bests)
-    metrics["unparsed"] = np.mean([not row.parsed for row in pool])
+    metrics["unparsed"] = np.mean([not (row.parsed or row.failed) for row in pool])
+    metrics |= {name: np.mean([getattr(row, x) for row in pool]) for x, name in SHARES.items() if x in known}
     return metrics | {f"reward/{name}": fmean(row.rewards[name] for row in pool) for name in pool[0].rewards}
 
 

@@ -1,11 +1,13 @@
 """The metrics of a mixture: each part's under its name, as in `math/best@1`, and means over the parts."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import TypeVar
 
 import numpy as np
 
 from vpo_jax.evaluation.metrics import Summary
+from vpo_jax.evaluation.replies import Replies
 
 _Value = TypeVar("_Value")
 
@@ -31,7 +33,9 @@ def combine(summaries: Mapping[str, Summary], shares: Mapping[str, float]) -> Su
         metrics |= {f"{prefix}/{name}": x for name, x in part.metrics.items()}
         intervals |= {f"{prefix}/{name}": x for name, x in part.intervals.items()}
     sizes = [size for part in parts for size in part.pool_sizes]
-    return Summary(metrics, intervals, sum(part.prompts for part in parts), (min(sizes), max(sizes)))
+    counts = [dataclasses.astuple(part.replies) for part in parts if part.replies]
+    replies = Replies(*map(sum, zip(*counts, strict=True))) if counts else None
+    return Summary(metrics, intervals, sum(x.prompts for x in parts), (min(sizes), max(sizes)), replies=replies)
 
 
 def of_part(values: Mapping[str, _Value], part: str) -> dict[str, _Value]:

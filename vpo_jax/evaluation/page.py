@@ -12,6 +12,7 @@ import jinja2
 
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.transcript import ALERT
+from vpo_jax.files import write_bytes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -57,6 +58,17 @@ class Excerpt:
 Block = str | Table | Picture | Notice | Excerpt  # A string is a paragraph.
 
 
+def check_page(path: str | os.PathLike[str]) -> None:
+    """Refuses a path at which a page would replace someone else's file. Every release's pages begin alike."""
+    start = Path(__file__).with_name("page.html").read_bytes().partition(b"{{")[0]
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            if file.read(len(start)) in (start, b""):
+                return
+    if os.path.exists(path):
+        raise UserError(f"{path} is no page that vpo_jax wrote. Move it, or choose another --out.")
+
+
 def write_page(path: str | os.PathLike[str], title: str, sections: Sequence[tuple[str, Sequence[Block]]]) -> None:
     """Writes (heading, blocks) sections. One without blocks is left out; one without a heading shows none."""
     environment = jinja2.Environment(
@@ -67,11 +79,11 @@ def write_page(path: str | os.PathLike[str], title: str, sections: Sequence[tupl
     )
     environment.filters["data_url"] = _data_url
     html = environment.get_template("page.html").render(title=title, sections=sections, alert=ALERT)
+    check_page(path)
     try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(html, encoding="utf-8", errors="replace")
+        write_bytes(Path(path).resolve(), html.encode(errors="replace"))
     except OSError as error:
-        raise UserError(f"Cannot write {path} ({error.strerror}). Name a file in a writable folder.") from None
+        raise UserError(str(error)) from None
 
 
 def _data_url(figure: "Figure") -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -10,8 +9,10 @@ import jax
 import numpy as np
 
 from vpo_jax.errors import UserError
-from vpo_jax.evaluation.candidates import CandidateRow
+from vpo_jax.evaluation.candidates import CandidateRow, problem_checksum
 from vpo_jax.evaluation.episode_rows import episode_rows
+from vpo_jax.evaluation.replies import Replies, Sampled
+from vpo_jax.evaluation.stopwatch import stopwatch
 from vpo_jax.rollouts.collector import Collector, check_verifier
 from vpo_jax.rollouts.problems import pose
 from vpo_jax.sampling.chat import Chat
@@ -62,21 +63,33 @@ def sample_candidates(
     pool: int,
     seed: int,
     advance: Callable[[int], object] = lambda count: None,
-) -> list[CandidateRow]:
-    """`pool` candidates for each problem. An unparsed one stays in, with the floor; one without a verdict does not."""
-    rollouts = -(-pool // problems[0].prompting.candidates)
-    started, groups = time.perf_counter(), []
-    for part in in_chunks(problems, rollouts):
-        groups += collector.sample(part, rollouts, [(seed, 1, problem.index) for problem in part])
-        failed = check_verifier(groups)
-        advance(len(part))
-    if failed:
-        _log.warning(
-            "The verifier failed on %d of %d rollouts, which are left out. The first:\n%s",
-            len(failed), len(groups) * rollouts, failed[0].error,
-        )  # fmt: skip
-    token_seconds = (time.perf_counter() - started) / sum(x.length for group in groups for x in group.episodes)
-    return [row for group in groups for row in rows_of(collector.task, group, token_seconds)[:pool]]
+    salvage: Callable[[Sampled], object] = lambda rows: None,
+) -> Sampled:
+    """`pool` candidates for each problem, less the unscored ones. An unparsed or a failed one has the floors.
+
+    If the work stops, as when a service is down, `salvage` gets the rows that are finished.
+    """
+    rollouts, groups = -(-pool // problems[0].prompting.candidates), []
+    with stopwatch() as seconds:
+        try:
+            for part in in_chunks(problems, rollouts):
+                groups += collector.sample(part, rollouts, [(seed, 1, problem.index) for problem in part])
+                check_verifier(groups)
+                advance(len(part))
+        except UserError:
+            if any(x.candidates and not x.failed for group in groups for x in group.episodes):
+                salvage(_table(collector.task, groups, pool, seconds()))
+            raise
+    return _table(collector.task, groups, pool, seconds())
+
+
+def _table(task: Task, groups: Sequence[Group], pool: int, seconds: float) -> Sampled:
+    episodes = [episode for group in groups for episode in group.episodes]
+    token_seconds = seconds / max(sum(episode.length for episode in episodes), 1)
+    rows = Sampled(row for group in groups for row in rows_of(task, group, token_seconds)[:pool])
+    rows.replies = Replies.of(episodes)
+    rows.replies.warn(episodes)
+    return rows
 
 
 def in_chunks(items: Sequence[_Item], rollouts: int) -> Iterator[Sequence[_Item]]:
@@ -90,7 +103,7 @@ def rows_of(task: Task, group: Group, token_seconds: float) -> list[CandidateRow
     """A row for each candidate that has a verdict."""
     if group.problem.is_environment:
         return episode_rows(group, token_seconds)
-    problem, rows = group.problem, []
+    problem, rows, checksum = group.problem, [], problem_checksum(group.problem.record)
     weights = dict(zip(task.dimensions(problem.record), task.weights(problem.record), strict=True))
     clusters = getattr(task, "scores_clusters", False)
     for rollout, episode in enumerate(group.episodes):
@@ -114,6 +127,9 @@ def rows_of(task: Task, group: Group, token_seconds: float) -> list[CandidateRow
                 predicted_class=predicted,
                 answer=candidate.answer if clusters else None,
                 shares=weights if clusters else None,
+                problem=checksum,
+                truncated=episode.truncated,
+                failed=bool(candidate.error),
             )
             rows.append(row)
     return rows

@@ -14,10 +14,11 @@ from vpo_jax.errors import UserError
 from vpo_jax.evaluation import plots
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt, passages
 from vpo_jax.evaluation.comparison import Pair, find_pairs, searched, solved_difference
-from vpo_jax.evaluation.curves import PROMPT_BAND, STEP_BAND, Panel, over_evaluations, over_k, step_panels
+from vpo_jax.evaluation.curves import PROMPT_BAND, STEP_BAND, History, Panel, over_evaluations, over_k, step_panels
 from vpo_jax.evaluation.diagnose import diagnose
 from vpo_jax.evaluation.metrics import DEFAULT_KS, Estimates, curve_ks, paired_differences, summarize
-from vpo_jax.evaluation.page import Block, Excerpt, Notice, Picture, Table, write_page
+from vpo_jax.evaluation.page import Block, Excerpt, Notice, Picture, Table, check_page, write_page
+from vpo_jax.evaluation.replies import HEADINGS, SHARES
 from vpo_jax.evaluation.runs import Results, Run, read_runs
 from vpo_jax.evaluation.sections import (
     PAIRED,
@@ -55,6 +56,7 @@ def write_report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[
     """
     if Path(out).suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report is one HTML file, but --out is {out}. Pass a name such as --out=report.html.")
+    check_page(out := Path(out).expanduser())
     named = read_runs(runs)
     others = {name: run for name, run in named.items() if "" not in run.searches}
     evaluations: dict[str, Results] = {}
@@ -71,7 +73,9 @@ def write_report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[
     tasks = {name: run for name, run in others.items() if not run.parts}
     sections = {
         "Settings": _settings(wholes),
-        "Evaluation": itertools.chain(_missing_tables(tasks), map(Notice, notes), _evaluation(evaluations, styles)),
+        "Evaluation": itertools.chain(
+            _missing_tables(tasks), _replies(evaluations), map(Notice, notes), _evaluation(evaluations, styles)
+        ),
         "Paired differences": _differences(evaluations, pairs, styles),
         "Search": _search(searches, styles),
         "Trade-offs": (block for own in tables.values() for block in _trade_offs(own, styles)),
@@ -107,6 +111,22 @@ def _missing_tables(runs: Mapping[str, Run]) -> Iterator[Block]:
             yield Notice(f"{name} has no candidate table, so no paired differences or scatter. To make one:", command)
 
 
+def _replies(results: Mapping[str, Results]) -> Iterator[Block]:
+    counted = {name: x.replies for name, x in results.items() if x.replies}
+    for name, replies in counted.items():
+        yield from (Notice(f"{name}: {note}") for note in replies.notes())
+    if counted:
+        rows = [[words, *(str(getattr(x, name)) for x in counted.values())] for name, words in HEADINGS.items()]
+        yield Table(["count", *counted], rows)
+
+
+def _earlier(results: Mapping[str, Results]) -> Iterator[Block]:
+    for name, own in results.items():
+        if own.earlier:
+            command = shlex.join(["vpo", "report", *map(str, own.earlier)])
+            yield Notice(f"{name} shows its newest results. To see those that came before:", command)
+
+
 def _evaluation(evaluations: Mapping[str, Results], styles: plots.Styles) -> Iterator[Block]:
     if not evaluations:
         return
@@ -123,13 +143,13 @@ def _evaluation(evaluations: Mapping[str, Results], styles: plots.Styles) -> Ite
     table = metrics_table("mean (95% interval)", found, _tabled(found))
     steps = ["–" if (step := x.label.get("step")) is None else str(step) for x in evaluations.values()]
     yield table if set(steps) == {"–"} else Table(table.heading, [["training step", *steps], *table.rows])
+    yield from _earlier(evaluations)
 
 
 def _differences(evaluations: Mapping[str, Results], pairs: Sequence[Pair], styles: plots.Styles) -> Iterator[Block]:
     if not pairs:
         return
-    tables = {name: results.candidates for name, results in evaluations.items()}
-    found = {pair.label: paired_differences(tables[pair.name], tables[pair.baseline]) for pair in pairs}
+    found = {pair.label: paired_differences(*pair.tables(evaluations)) for pair in pairs}
     panels = [k_panel(found, family)._replace(ylabel="difference", zero=True) for family in _families(found.values())]
     yield PAIRED
     caption = f"Above 0, the first of the two runs does better. {PROMPT_BAND}"
@@ -156,6 +176,7 @@ def _search(searches: Mapping[str, Results], styles: plots.Styles) -> Iterator[B
     if not searches:
         return
     pairs, notes = find_pairs(searches, searched)
+    yield from _replies(searches)
     yield from map(Notice, notes)
     solved = {name: over_k(search, "solved") for name, search in searches.items()}
     by_cost = {name: curve._replace(x=over_k(searches[name], "tokens").y) for name, curve in solved.items()}
@@ -181,6 +202,7 @@ def _search(searches: Mapping[str, Results], styles: plots.Styles) -> Iterator[B
         rows.append([pair.label, budgets, cell(solved_difference(own, baseline, pair.prompts), "solved", True)])
     if rows:
         yield Table(["paired difference", "budgets", "solved (95% interval)"], rows)
+    yield from _earlier(searches)
 
 
 def _trade_offs(tables: Mapping[str, list[CandidateRow]], styles: plots.Styles) -> Iterator[Block]:
@@ -216,11 +238,25 @@ def _learning_curves(runs: Mapping[str, Run], styles: plots.Styles) -> Iterator[
                 "counted as objectives. Do not compare those curves with a newer run's."
             )
     histories = {name: run.history for name, run in runs.items()}
+    yield from _training_replies({name: lines for name, lines in histories.items() if lines})
     logged = union([["reward", "loss", "success", "violation_free"], *itertools.chain(*histories.values())])
     for prefix, caption in _TRAINING_GROUPS.items():
         metrics = [name for name in logged if name != "step" and name.partition("/")[0] * ("/" in name) == prefix]
         band = "Lines and bands are as in the figure of training." if prefix else STEP_BAND
         yield from curve_blocks(step_panels(histories, metrics), styles, f"{caption} {band}")
+
+
+def _training_replies(histories: Mapping[str, History]) -> Iterator[Block]:
+    """A step logs its number of rollouts, and shares of them."""
+
+    def count(lines: History, kind: str) -> str:
+        shares = [(x.get(SHARES[kind]) if kind in SHARES else 1, x.get("rollouts")) for x in lines]
+        known = [share * rollouts for share, rollouts in shares if share is not None and rollouts]
+        return str(round(sum(known))) if known else "–"
+
+    rows = [[words, *(count(x, kind) for x in histories.values())] for kind, words in HEADINGS.items()]
+    if any(set(row[1:]) - {"–"} for row in rows):
+        yield Table(["count in training", *histories], rows)
 
 
 def _progress(runs: Mapping[str, Run], styles: plots.Styles) -> Iterator[Block]:
@@ -239,6 +275,9 @@ def _progress(runs: Mapping[str, Run], styles: plots.Styles) -> Iterator[Block]:
         if metric.partition("@")[0] in drawn
     ]
     yield from curve_blocks(panels, styles, f"The policy on its test prompts. {PROMPT_BAND}")
+    for (name, steps), (kind, metric) in itertools.product(progress.items(), SHARES.items()):
+        if shares := [f"{x.metrics[metric]:.1%} at step {step}" for step, x in steps.items() if x.metrics.get(metric)]:
+            yield f"Replies of {name} that {HEADINGS[kind]}: {', '.join(shares)}."
     if bare := [name for name, steps in progress.items() if not all(found.intervals for found in steps.values())]:
         yield f"A band is missing where no interval was stored: {', '.join(bare)}."
 

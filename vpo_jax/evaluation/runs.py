@@ -7,16 +7,24 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from vpo_jax.credentials import without_secrets
 from vpo_jax.data.fields import field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.evaluation.candidates import CandidateRow, read_candidates
 from vpo_jax.evaluation.metrics import Estimates
 from vpo_jax.evaluation.mixture import of_part
+from vpo_jax.evaluation.replies import HEADINGS, Replies
+from vpo_jax.evaluation.saving import EARLIER, RESULTS_FORMAT
 from vpo_jax.files import RUN_FORMAT, missing_steps, read_json
 from vpo_jax.types import Json, Record
 
-_RESULTS_FORMAT = 1
-_LABEL = "model", "endpoint", "task", "task_options", "task_code", "data", "temperature", "search", "step"
+# What results.json says was measured, and how. Earlier releases stored only some of it.
+MEASURE = (
+    *("task", "task_options", "task_code", "data", "data_checksum", "split", "prompts", "pool", "budget", "search"),
+    *("seed", "temperature", "top_k", "top_p", "candidates", "goal", "free_form", "thinking", "dtype"),
+    *("max_new_tokens", "max_prompt_tokens", "max_context_tokens"),
+)
+_LABEL = "model", "endpoint", *MEASURE, "step"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +35,8 @@ class Results(Estimates):
     source: Json | None  # settles which problem a prompt id stands for; None if that was not recorded
     candidates: list[CandidateRow]
     edits: Sequence[Json] = ()  # to the code of the run that it is of, during training
+    replies: Replies | None = None
+    earlier: Sequence[Path] = ()  # the folders of those that it took the place of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +90,7 @@ def _read_run(folder: Path, part: str = "") -> Run:
     trained = "config" in document  # A model's folder has a config.json too.
     try:
         config, versions = field(document, "config", dict, {}), field(document, "versions", dict, {})
+        config = _without_secrets(config)
         code, edits = field(document, "code", dict, {}), field(document, "edits", list, [])
         mixture = field(config, "mixture", dict, {})
         config = config | field(mixture, part, dict) if part else config
@@ -89,7 +100,7 @@ def _read_run(folder: Path, part: str = "") -> Run:
     steps = sorted(folder.glob("eval-step-*"), key=lambda place: (len(place.name), place.name))
     places |= {place.name: place / part for place in steps}
     for place in sorted(path.parent for path in folder.glob("search*/**/results.json")):
-        if (place.name if place.name in mixture else "") == part:
+        if (place.name if place.name in mixture else "") == part and place.parent.name != EARLIER:
             places[(place.parent if part else place).relative_to(folder).as_posix().removeprefix("search/")] = place
     found = {name: results for name, place in places.items() if (results := _read_results(place, folder, config))}
     found = {name: dataclasses.replace(results, edits=edits) for name, results in found.items()}
@@ -122,7 +133,7 @@ def _read_run(folder: Path, part: str = "") -> Run:
 
 def _read_results(folder: Path, run: Path, config: Record) -> Results | None:
     path, table = folder / "results.json", folder / "candidates.jsonl"
-    stored = _read_document(path, _RESULTS_FORMAT)
+    stored = _without_secrets(_read_document(path, RESULTS_FORMAT))
     if "metrics" not in stored and not table.is_file():
         return None
     found = _estimates(stored, str(path))
@@ -131,18 +142,32 @@ def _read_results(folder: Path, run: Path, config: Record) -> Results | None:
         if not (isinstance(stored["search"], dict) and budgets and budgets == found.ks("tokens")):
             raise UserError(f"{path} lacks a search's settings, `solved@K` or `tokens@K`. Run `vpo search` again.")
     candidates = read_candidates(table) if table.is_file() else []
-    return Results(found.metrics, found.intervals, stored, _source(stored, run, config), candidates)
+    try:
+        counts = field(stored, "replies", dict, {})
+        replies = Replies(*(field(counts, name, int) for name in HEADINGS)) if counts else None
+    except FieldError as error:
+        raise UserError(f"{path}: {error}") from None
+    earlier = sorted((x.parent for x in folder.glob(f"{EARLIER}/*/results.json")), key=lambda x: (len(x.name), x.name))
+    source = _source(stored, run, config)
+    return Results(found.metrics, found.intervals, stored, source, candidates, replies=replies, earlier=earlier)
+
+
+def _without_secrets(stored: Record) -> Json:
+    """Earlier releases stored the keys among a task's options."""
+    return {name: without_secrets(x) if isinstance(x, dict) else x for name, x in stored.items()}
 
 
 def _source(stored: Record, run: Path, config: Record) -> Json | None:
     """What an evaluation during training does not say of itself is in its run's config."""
     given = {**config, "data": config.get("eval_data") or config.get("data"), **stored}
-    if given.get("task") is None or given["data"] == "python:records" or not (config or "data" in stored):
+    unnamed = given["data"] == "python:records" and "pool" not in stored  # Since then, the rows have checksums.
+    if given.get("task") is None or unnamed or not (config or "data" in stored):
         return None
     # A tiny policy gets a task's small problems. Its folder has a marker, and a run keeps a copy.
     model = run if config else Path(str(given.get("model")))
     small = str(model) == "tiny" or any((place / "vpo_jax.json").exists() for place in (model, model / "model"))
-    source = {name: given.get(name) for name in ("task", "task_options", "data")} | {"small": small}
+    source = {name: given.get(name) for name in ("task", "task_options", "data")}
+    source |= {"split": given.get("split", "test"), "small": small}
     return source | ({"task_code": stored["task_code"]} if "task_code" in stored else {})
 
 

@@ -1,14 +1,15 @@
 """`evaluate`: a pool of candidates from a run or any model, and what it is worth to a search."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vpo_jax.evaluation.candidates import CandidateRow, write_candidates
+from vpo_jax.evaluation.candidates import CandidateRow
 from vpo_jax.evaluation.metrics import Summary, summarize
 from vpo_jax.evaluation.mixture import combine
 from vpo_jax.evaluation.pools import sample_candidates
-from vpo_jax.files import write_json
+from vpo_jax.evaluation.saving import save_results
 from vpo_jax.model import hosts
 from vpo_jax.model.policy import Policy
 from vpo_jax.run.config import EvalConfig
@@ -29,6 +30,7 @@ def evaluate(config: EvalConfig) -> Evaluation:
     """Samples a pool of candidates for each test problem, and measures it.
 
     It saves candidates.jsonl and results.json in `out`. For a run, that is RUN/eval by default, or RUN/eval-step-N.
+    An earlier evaluation that is there moves to earlier/N/ within it.
     Each part of a mixture gets a folder there, and its metrics and prompt ids start with its name, as in `math/best@1`.
     """
     testbeds, shares = Testbed.open_parts(config, inside_run="eval")
@@ -48,19 +50,24 @@ def measure_parts(testbeds: Mapping[str, Testbed], pool: int) -> dict[str, Evalu
 
 
 def _measure(part: str, testbed: Testbed, pool: int, weights: dict[str, Policy]) -> Evaluation:
+    seed, label = testbed.tests.seed, testbed.label | {"pool": pool}
+
+    def salvage(rows: Sequence[CandidateRow]) -> None:
+        if testbed.out:
+            save_evaluation(folder := testbed.out / "unfinished", rows, summarize(rows, seed=seed), label)
+            logging.getLogger(__name__).info("The %d candidates that are finished are kept in %s.", len(rows), folder)
+
     with (
         naming(part),
         testbed.load(weights=weights) as (collector, problems),
         progress_bar(f"eval {part}".strip(), len(problems), unit="prompt") as advance,
     ):
-        rows = sample_candidates(collector, problems, pool=pool, seed=testbed.tests.seed, advance=advance)
-    summary = summarize(rows, seed=testbed.tests.seed)
-    save_evaluation(testbed.out, rows, summary, testbed.label)
+        rows = sample_candidates(collector, problems, pool=pool, seed=seed, advance=advance, salvage=salvage)
+    save_evaluation(testbed.out, rows, summary := summarize(rows, seed=seed), label)
     return Evaluation(**vars(summary), candidates=rows)
 
 
 def save_evaluation(folder: Path | None, rows: Sequence[CandidateRow], summary: Summary, label: Record) -> None:
     if folder and hosts.is_first_host():
-        write_candidates(rows, folder / "candidates.jsonl")
-        results = {"format": 1, **label, "metrics": summary.metrics, "intervals": summary.intervals}
-        write_json(folder / "results.json", results)
+        counts = {"replies": vars(summary.replies)} if summary.replies else {}
+        save_results(folder, rows, {**label, **counts, "metrics": summary.metrics, "intervals": summary.intervals})

@@ -7,12 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from vpo_jax.credentials import restore
 from vpo_jax.data.fields import convert
+from vpo_jax.data.held_out import is_training_data
 from vpo_jax.errors import UserError, check_choice
-from vpo_jax.evaluation.candidates import CandidateRow, by_prompt, read_candidates
+from vpo_jax.evaluation.candidates import CandidateRow, by_prompt, problem_checksum, read_candidates
 from vpo_jax.evaluation.metrics import objective_matrix
 from vpo_jax.files import read_json
 from vpo_jax.run.config import TrainConfig
+from vpo_jax.run.description import stored_run
+from vpo_jax.run.task_options import inherited_options
 from vpo_jax.settings import Options
 from vpo_jax.tasks.base import SingleTurnTask, Task
 from vpo_jax.tasks.records import open_records
@@ -28,7 +32,9 @@ def with_source_of_table(config: TrainConfig) -> TrainConfig:
     own: Json = {name: label.get(name) for name in ("task", "data") if getattr(config, name) is None}
     for name in (name for name, value in own.items() if str(value).startswith(LABEL)):
         raise UserError(f"The table {config.table} was made on a Python object. Pass the same as `{name}`.")
-    options = label.get("task_options") if "task" in own and not config.task_options else config.task_options
+    options = config.task_options
+    if "task" in own:
+        options = restore(inherited_options(label.get("task_options"), options or None), None)
     return dataclasses.replace(config, **own, task_options=options or None)
 
 
@@ -38,10 +44,11 @@ def table_records(config: TrainConfig, task: Task) -> list[Record]:
         raise UserError(f"sft learns single answers from a table, and {task.name!r} takes turns. Leave out --table.")
     label = _label(config)
     split: Split = label.get("split", "test") if label else "train"
-    if split == "test" and config.data is None:
-        _log.warning(
-            "The table holds the task's test problems, which this run will then have seen. "
-            "Make it with --split=train to keep them unseen."
+    # Evaluation refuses a run's training file, but takes a task's or a data set's test split to be unseen.
+    if split == "test" and not is_training_data(config.data, config.data) and not stored_run(config):
+        raise UserError(
+            f"The table {config.table} holds the test problems, on which this run would later be evaluated as if it "
+            "had not seen them. Make the table with --split=train."
         )
     records, pools = open_records(task, config.data, split), by_prompt(read_candidates(_file(config)))
     taken, empty = list[Record](), 0
@@ -56,6 +63,11 @@ def table_records(config: TrainConfig, task: Task) -> list[Record]:
             raise UserError(
                 f"The table's prompt {prompt} has the rewards {list(pool[0].rewards)}, but that record has "
                 f"{list(floors)}. Pass the --task, --task_options and --data that the table was made with."
+            )
+        if pool[0].problem not in (None, problem_checksum(record)):
+            raise UserError(
+                f"Record {prompt} is not the one that the table's prompt {prompt} answers. Pass the --task, "
+                "--task_options and --data that the table was made with, as they were then."
             )
         useful = [x for x in pool if x.parsed and x.text and any(v > floors[d] for d, v in x.objectives.items())]
         chosen = (_front(useful) if config.table_front else [_best(useful, config.table_weights)]) if useful else []

@@ -10,16 +10,18 @@ from typing import Self
 
 import jax
 
+from vpo_jax.credentials import restore
 from vpo_jax.data.held_out import is_training_data
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.pools import TestSet
-from vpo_jax.files import claim, differences, read_json
+from vpo_jax.evaluation.saving import check_folder
+from vpo_jax.files import differences, require_same, writing
 from vpo_jax.model import hosts
 from vpo_jax.model.devices import Devices
 from vpo_jax.model.mesh import make_mesh
 from vpo_jax.model.policy import Policy
 from vpo_jax.rollouts.collector import Collector
-from vpo_jax.rollouts.problems import Limits
+from vpo_jax.rollouts.problems import Limits, check_room
 from vpo_jax.rollouts.scorer import PoolScorer
 from vpo_jax.run import machine, presets, tiny
 from vpo_jax.run.config import TestbedSettings, flag_of
@@ -28,6 +30,7 @@ from vpo_jax.run.edits import task_checksum
 from vpo_jax.run.loading import ModelPlan, ModelSource
 from vpo_jax.run.plan import fill, part, resolved
 from vpo_jax.run.sharing import place_of, share_run
+from vpo_jax.run.task_options import inherited_options, label_options, only_access
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.engine import Engine
 from vpo_jax.sampling.protocol import Sampler, Sampling
@@ -42,6 +45,9 @@ from vpo_jax.user_file import LABEL
 
 _Select = Callable[[Task, Sequence[Record], Record], Sequence[int]]
 _ANY_CONTEXT = 2**30  # Only a server knows its own.
+# A folder holds evaluations of one thing. Those that differ in other settings are kept beside each other.
+_SUBJECT = "model", "endpoint", "task", "task_options", "data", "split", "temperature", "search"
+_LIMITS = "max_new_tokens", "max_prompt_tokens", "max_context_tokens", "free_form", "thinking", "dtype"
 _log = logging.getLogger(__name__)
 
 
@@ -53,13 +59,12 @@ class Testbed:
     tests: TestSet
     model: ModelPlan | Endpoint
     source: ModelSource | None  # None for a served model, and for the tiny policy, which is yet to be made
-    step: int | None  # of the checkpoint, if one was asked for
     limits: Limits
     sampling: Sampling
     workers: int | None
     concurrency: int | None
     out: Path | None
-    label: Json  # what the results are of
+    label: Json  # what the results are of, and how they are measured
 
     @classmethod
     def open(
@@ -96,7 +101,7 @@ class Testbed:
             raise UserError("Another task than the run's needs its own folder. Pass --out.")
         name, data = values["model"], values["data"]
         small = config.endpoint is None and presets.is_tiny(name)
-        task = open_task(values["task"], values["task_options"], small=small)
+        task = open_task(values["task"], restore(values["task_options"], None) or None, small=small)
         records = open_records(task, data, config.split)
         values = fill(values, temperature=presets.preset(task.small)["eval_temperature"])
         data = resolved(data) if isinstance(data, str | None) else LABEL + records_checksum(records)
@@ -111,6 +116,9 @@ class Testbed:
         else:
             values, model = presets.with_lengths(values, task, _ANY_CONTEXT), _endpoint(values)
             label = {"model": model.model, "endpoint": model.url, **label}
+        check_room(task, values["candidates"], values["max_new_tokens"])
+        tests = part(TestSet, values, records=records, among=among)
+        label |= _how_posed(tests) | {name: values[name] for name in ("seed", "prompts", "top_k", "top_p", *_LIMITS)}
         step = source.step if source and (run or config.step) else None
         if code := task_checksum(values["task"], values["task_options"]):
             label["task_code"] = code
@@ -122,10 +130,9 @@ class Testbed:
             values = fill(values, out=Path(name, inside_run, config.part or ""))
         return cls(
             task=task,
-            tests=part(TestSet, values, records=records, among=among),
+            tests=tests,
             model=model,
             source=source,
-            step=config.step and step,
             limits=part(Limits, values),
             sampling=part(Sampling, values),
             workers=config.workers,
@@ -137,12 +144,14 @@ class Testbed:
     @classmethod
     def open_parts(cls, config: TestbedSettings, *, inside_run: str | None) -> tuple[dict[str, Self], dict[str, float]]:
         """A testbed for each part of a run's mixture, with their shares. Anything else is one, under the empty name."""
-        run = inherit(vars(config))[1]
-        if not run or not (shares := shares_of(run)) or config.task or config.data or config.task_options:
+        run, one_task = inherit(vars(config))[1], config.task or config.data or not only_access(config.task_options)
+        if not run or not (shares := shares_of(run)) or one_task:
             return {"": cls.open(config, inside_run=inside_run)}, {}
         testbeds, source = {}, None
         for name in shares:
-            own = dataclasses.replace(config, part=name, out=config.out and Path(config.out, name))
+            stored, out = run["mixture"][name]["task_options"] or {}, config.out and Path(config.out, name)
+            options = {x: value for x, value in (config.task_options or {}).items() if x in stored}
+            own = dataclasses.replace(config, part=name, out=out, task_options=options or None)
             with naming(name, f"Add --part={name} to give flags to this part alone."):
                 testbeds[name] = cls.open(own, inside_run=inside_run, source=source)
             source = testbeds[name].source
@@ -185,22 +194,22 @@ class Testbed:
         yield Engine(weights[source.name], chat, self.sampling)
 
     def claim(self) -> None:
-        """Results may replace only earlier ones with the same label. Those of a run's last step follow the run."""
+        """Refuses a folder that holds results of something else, or files that saving would meet."""
         hosts.on_first_host(self._claim)
 
     def _claim(self) -> None:
         if self.out is None:
             return
-        usual = {"search": None, "endpoint": None, "split": "test"}
-        wanted, model, changes = usual | self.label, Path(self.label["model"]), None
-        if (self.out / "results.json").exists():
-            stored = {"task": None} | usual | read_json(self.out / "results.json")
+        usual, model = {"search": None, "endpoint": None, "split": "test"}, Path(self.label["model"])
+        if stored := check_folder(self.out):
             if model in self.out.resolve().parents and (description := read_description(model)):
                 # A run may have moved, and one of format 1 states only in its config what it evaluated on.
-                stored = training_label(description["config"]) | stored | {"model": wanted["model"]}
-            stored.pop("task_code", None)  # Results under a corrected reward replace the earlier ones.
-            changes = differences(stored, {name: x for name, x in wanted.items() if name != "step" or self.step})
-        claim(self.out, "evaluation", changes)
+                stored = training_label(description["config"]) | stored | {"model": str(model)}
+            stored = usual | stored | {"task_options": label_options(stored.get("task_options"))}
+            wanted = {name: x for name, x in (usual | self.label).items() if name in _SUBJECT}
+            require_same(self.out, "evaluation", differences(stored, wanted))
+        with writing(self.out):
+            self.out.mkdir(parents=True, exist_ok=True)
         if jax.process_count() > 1:
             _log.info("The results go to %s.", place_of(self.out))
 
@@ -223,8 +232,9 @@ def inherit(given: Record) -> tuple[Json, Json | None]:
         if _is_own_task(given["task"], run):
             if values["candidates"] == run["candidates"] or prompting["candidates"] != run["candidates"]:
                 values = fill(values, max_new_tokens=run["max_new_tokens"])
-            inherited = {name: run[name] for name in ("task", "task_options", "max_context_tokens")}
+            inherited = {name: run[name] for name in ("task", "max_context_tokens")}
             values = fill(values, **inherited, temperature=run["eval_temperature"])
+            values["task_options"] = inherited_options(run["task_options"], given["task_options"])
     return fill(values, candidates=1, thinking=False, free_form=bool(given.get("endpoint"))), run
 
 
@@ -253,17 +263,17 @@ def with_tokenizer(task: Task, model_folder: Path) -> Task:
     return task
 
 
-def training_label(run: Record) -> Json:
-    """What a run with these settings evaluates on."""
-    return _label(run["task"], run["eval_data"] or run["data"], run["task_options"], run["eval_temperature"])
+def training_label(run: Record, tests: TestSet | None = None) -> Json:
+    """What a run with these settings evaluates on during training, and how."""
+    label = _label(run["task"], run["eval_data"] or run["data"], run["task_options"], run["eval_temperature"])
+    label |= {"seed": run["seed"], "prompts": run["eval_prompts"], "pool": run["eval_pool"], "top_k": 0, "top_p": 1.0}
+    label |= {name: run.get(name) for name in _LIMITS} | (_how_posed(tests) if tests else {})
+    return label | {"during_training": True}
+
+
+def _how_posed(tests: TestSet) -> Json:
+    return {"data_checksum": records_checksum(tests.records), "candidates": tests.candidates, "goal": tests.goal}
 
 
 def _label(task: str, data: str | None, options: Record | None, temperature: float) -> Json:
-    spelt = {name: _as_flag(value) for name, value in (options or {}).items()}
-    return {"task": task, "data": data, "task_options": spelt, "temperature": temperature}
-
-
-def _as_flag(value: object) -> str:
-    if isinstance(value, list | tuple):
-        return "+".join(map(_as_flag, value))
-    return str(value).lower() if str(value) in ("True", "False", "None") else str(value)
+    return {"task": task, "data": data, "task_options": label_options(options), "temperature": temperature}

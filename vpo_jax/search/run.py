@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from vpo_jax.errors import UserError
-from vpo_jax.evaluation.candidates import by_prompt, read_candidates
+from vpo_jax.evaluation.candidates import by_prompt, problem_checksum, read_candidates
 from vpo_jax.evaluation.metrics import average
+from vpo_jax.evaluation.replies import Replies
 from vpo_jax.files import differences, read_json
 from vpo_jax.run.evaluate import Evaluation, save_evaluation
 from vpo_jax.run.plan import part
 from vpo_jax.run.progress import progress_bar
+from vpo_jax.run.task_options import label_options
 from vpo_jax.run.testbed import Testbed
 from vpo_jax.search import curves, strategies
 from vpo_jax.search.config import SearchConfig
@@ -39,7 +41,8 @@ def run_search(config: SearchConfig) -> Evaluation:
     folder = f"search/{config.strategy}-{config.stop}"
     testbed = Testbed.open(config, inside_run=folder, select=functools.partial(_select, config))
     own = {name: getattr(config, name) for name in ("strategy", "stop", "width", "branching", "unsolved_in")}
-    label = testbed.label | {"search": {name: value for name, value in own.items() if value is not None}}
+    label = testbed.label | {"budget": config.budget}
+    label |= {"search": {name: value for name, value in own.items() if value is not None}}
     rule, task, independent = RULES[config.stop], testbed.task, config.strategy == "best_of_n"
     sampling = dataclasses.replace(testbed.sampling, confidence=rule.needs_confidence)
     testbed = dataclasses.replace(testbed, label=label, sampling=sampling)
@@ -58,12 +61,14 @@ def run_search(config: SearchConfig) -> Evaluation:
             with _strategies(config, collector.task, plan.candidates) as begin:
                 searches += [ProblemSearch(problem, begin(problem)) for problem in problems[start : start + size]]
                 searcher.search(searches[start:])
-    _warn(searcher)
+    for kind, count in (+searcher.too_long).items():
+        _log.warning(_TOO_LONG[kind], count)
 
     rows = [row for search in searches for row in curves.marked_rows(search, rule)]
     measured = [curves.measure(x, rule, config.budget, task.weights(x.problem.record)) for x in searches]
+    (replies := _count(searches, plan.candidates)).warn()
     sizes = [len(search.tries) for search in searches]
-    result = Evaluation(*average(measured, config.seed), len(searches), (min(sizes), max(sizes)), rows)
+    result = Evaluation(*average(measured, config.seed), len(searches), (min(sizes), max(sizes)), rows, replies=replies)
     save_evaluation(testbed.out, rows, result, label | {"problems": [problem.index for problem in problems]})
     return result
 
@@ -84,7 +89,7 @@ def _strategies(
 
 def _select(config: SearchConfig, task: Task, records: Sequence[Record], label: Record) -> Sequence[int]:
     """The records to search, once it is clear that they can be."""
-    among = _unsolved(config.unsolved_in, len(records), label) if config.unsolved_in else range(len(records))
+    among = _unsolved(config.unsolved_in, records, label) if config.unsolved_in else range(len(records))
     if not isinstance(task, SingleTurnTask):
         raise UserError(f"Search needs a task with one answer, and {task.name!r} takes turns. Use `vpo eval` on it.")
     if config.strategy == "evolve":
@@ -106,19 +111,23 @@ def _select(config: SearchConfig, task: Task, records: Sequence[Record], label: 
     return among
 
 
-def _unsolved(folder: Location, records: int, label: Record) -> list[int]:
+def _unsolved(folder: Location, records: Sequence[Record], label: Record) -> list[int]:
     """The records that an evaluation sampled, and never solved."""
     results = Path(folder).expanduser() / "results.json"
     if not results.is_file():
         raise UserError(f"{folder} holds no evaluation. Give --unsolved_in the --out of a `vpo eval`, or RUN/eval.")
-    wanted = {name: label[name] for name in ("task", "data", "task_options")}
-    if changes := differences({"task": None} | read_json(results), wanted):
+    usual, stored = {"task": None, "split": "test"}, read_json(results)
+    stored |= {"task_options": label_options(stored["task_options"])} if stored.get("task_options") else {}
+    wanted = {name: (usual | dict(label))[name] for name in ("task", "data", "task_options", "split")}
+    if changes := differences(usual | stored, wanted):
         raise UserError(
             f"The evaluation in {folder} is of other problems: {changes[0]}. Pass the same to both commands."
         )
     pools = by_prompt(read_candidates(results.with_name("candidates.jsonl")))
-    if not all(name.isdecimal() and int(name) < records for name in pools):
-        raise UserError(f"The table in {folder} names problems that these records lack. Run `vpo eval` again.")
+    for name, pool in pools.items():
+        known = name.isdecimal() and int(name) < len(records)
+        if not known or pool[0].problem not in (None, problem_checksum(records[int(name)])):
+            raise UserError(f"The table in {folder} names problems that these records lack. Run `vpo eval` again.")
     unsolved = [int(name) for name, pool in pools.items() if not any(row.solved for row in pool)]
     if not unsolved:
         raise UserError(f"The evaluation in {folder} solved all its {len(pools)} problems. Use harder records.")
@@ -126,11 +135,11 @@ def _unsolved(folder: Location, records: int, label: Record) -> list[int]:
     return unsolved
 
 
-def _warn(searcher: Searcher) -> None:
-    for kind, count in (+searcher.too_long).items():
-        _log.warning(_TOO_LONG[kind], count)
-    if failures := searcher.failures:
-        _log.warning(
-            "The verifier failed on %d replies. They used up budget, and are not in the table. The first:\n%s",
-            len(failures), failures[0].error,
-        )  # fmt: skip
+def _count(searches: Sequence[ProblemSearch], candidates: int) -> Replies:
+    """A reply's tries lie side by side, and have no rows if it is unscored."""
+    replies = [x.tries[step : step + candidates] for x in searches for step in range(0, len(x.tries), candidates)]
+    scored = [rows for tries in replies if (rows := [x.row for x in tries if x.row])]
+    truncated, failed = (
+        sum(any(getattr(x, name) for x in rows) for rows in scored) for name in ("truncated", "failed")
+    )
+    return Replies(len(replies), truncated, failed, len(replies) - len(scored))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vpo_jax.errors import UserError
+from vpo_jax.files import write_bytes
 from vpo_jax.run.config import TrainConfig
 from vpo_jax.run.train import fit
 from vpo_jax.studies.page import write_coverage_page
@@ -53,7 +54,11 @@ def _start(trial: Trial) -> Start:
     files = {}
     for name, records in trial.splits.items():
         files[name] = str(trial.folder / f"{name}.jsonl")
-        Path(files[name]).write_text("".join(f"{json.dumps(record)}\n" for record in records))
+        path, content = Path(files[name]), "".join(f"{json.dumps(record)}\n" for record in records).encode()
+        if not path.exists():
+            write_bytes(path, content)
+        elif path.read_bytes() != content:
+            raise UserError(f"{path} is not the study's own {name} split. Move it, or choose another --out.")
     model = str(trial.model)
     for stage, (share, own) in _STAGES.items():
         out, steps = str(trial.folder / stage), math.ceil(share * trial.sizes["warm_start_steps"])

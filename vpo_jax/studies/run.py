@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vpo_jax.errors import UserError, check_choice
+from vpo_jax.evaluation.page import check_page
 from vpo_jax.evaluation.runs import read_metrics
+from vpo_jax.evaluation.saving import check_folder
 from vpo_jax.files import claim, differences, read_json, write_json
 from vpo_jax.run.config import Data, EvalConfig, TrainConfig
 from vpo_jax.run.description import records_checksum
@@ -83,10 +85,7 @@ def run_study(
     if model:
         ModelSource.find(model)
         identity |= {"model": model} | {x: records_checksum(records[x]) if x in records else None for x in sources}
-    marker = folder / "study.json"
-    changes = differences(read_json(marker), identity) if marker.exists() else None
-    claim(folder, "study", changes, ("config.json", "results.json", "report.html"))
-    write_json(marker, identity)
+    _claim(folder, identity, list(configs), [f"{split}.jsonl" for split in splits])
 
     start = study.start(trial)
     settings: Json = {"task": task, "task_options": study.test_options, "seed": seed, "prompts": sizes["prompts"]}
@@ -112,6 +111,20 @@ def run_study(
     write_json(folder / "results.json", identity | {"methods": results})
     study.write_page(folder / "report.html", Findings(title, description, results, evaluations, histories))
     return results
+
+
+def _claim(folder: Path, identity: Record, arms: Sequence[str], splits: Sequence[str]) -> None:
+    """Refuses a folder that holds another study, or someone else's files where this one writes."""
+    marker, results = folder / "study.json", folder / "results.json"
+    for path in (marker, results):
+        if path.exists() and not (path.is_file() and read_json(path).keys() >= {"format", "study", "seed", "scale"}):
+            raise UserError(f"{path} is no part of a study by vpo_jax. Move it, or choose another --out.")
+    check_page(folder / "report.html")
+    for evaluation in (folder / "base", *(folder / arm / "eval" for arm in arms)):
+        check_folder(evaluation)
+    changes = differences(read_json(marker), identity) if marker.exists() else None
+    claim(folder, "study", changes, ("config.json", "results.json", "report.html", "base", "searches", *arms, *splits))
+    write_json(marker, identity)
 
 
 def find_study(name: str) -> Study:

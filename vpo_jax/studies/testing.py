@@ -6,9 +6,12 @@ from pathlib import Path
 
 from vpo_jax.evaluation.candidates import by_prompt, read_candidates, write_candidates
 from vpo_jax.evaluation.metrics import summarize
+from vpo_jax.evaluation.saving import TABLE, check_folder
+from vpo_jax.files import differences
 from vpo_jax.model import hosts
 from vpo_jax.run.config import EvalConfig
 from vpo_jax.run.evaluate import Evaluation, evaluate
+from vpo_jax.run.testbed import Testbed
 from vpo_jax.studies.study import Start, Study, Trial
 
 
@@ -29,8 +32,12 @@ def at_best_temperature(trial: Trial, start: Start, test: EvalConfig) -> EvalCon
 
 def evaluate_once(study: Study, test: EvalConfig) -> Evaluation:
     """A study that is continued reads the tables that it has made. Its own figures are stored on their rows."""
-    table = (Path(test.out) if test.out else Path(str(test.run)) / "eval") / "candidates.jsonl"
-    rows = read_candidates(table) if table.with_name("results.json").exists() else evaluate(test).candidates
+    testbed = Testbed.open(test, inside_run="eval")
+    table = Path(str(testbed.out)) / TABLE
+    # The study's folder may have moved, and `vpo eval` may have measured one of its runs since.
+    wanted = {name: x for name, x in testbed.label.items() if name not in ("model", "data")} | {"pool": test.pool}
+    made = (stored := check_folder(table.parent)) and table.exists() and not differences(stored, wanted)
+    rows = read_candidates(table) if made else evaluate(test).candidates
     if study.figures:
         own = study.figures(test, by_prompt(rows))
         rows = [dataclasses.replace(row, figures={**(row.figures or {}), **own[row.prompt_id]}) for row in rows]
