@@ -17,8 +17,6 @@ ARRAY = json.dumps(ROWS, indent=1, ensure_ascii=False)
 SAVES = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without bom": lambda text: text.encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
@@ -57,9 +55,10 @@ def test_spreadsheet_dialects(tmp_path, text):
     assert [row for _, row in read(tmp_path, "x.csv", text)] == [{"a": "x, y", "b": "1"}]
 
 
-def test_windows_1252_is_read_with_a_notice(tmp_path, caplog):
-    assert [row for _, row in read(tmp_path, "x.csv", CSV.encode("cp1252"))] == ROWS
-    assert "Windows-1252" in caplog.text
+@pytest.mark.parametrize("encoding", ["cp1252", "mac-roman", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_file_that_is_not_utf_8_is_refused(tmp_path, encoding):
+    with pytest.raises(UserError, match=r"x.csv, line \d: this is not UTF-8 text"):
+        read(tmp_path, "x.csv", CSV.encode(encoding))
 
 
 @pytest.mark.parametrize(
@@ -233,9 +232,16 @@ def test_nested_parquet_fields_are_plain_dicts_and_lists(tmp_path):
 @pytest.mark.parametrize(
     "title", ["Sales report;\n;\n", "# Exported: 5 July, 2022\n# Source: x\n", "Our questions\n\n"]
 )
-def test_titles_above_the_header_are_skipped_and_a_total_is_pointed_out(tmp_path, title, caplog):
-    assert read(tmp_path, "x.csv", f"{title}q;a\nOne;1\nTotal;1\n")[0] == ("x.csv, line 4", {"q": "One", "a": "1"})
-    assert "line 3 is read as the header" in caplog.text and "line 5 is read as a record" in caplog.text
+def test_titles_above_the_header_are_skipped(tmp_path, title, caplog):
+    assert read(tmp_path, "x.csv", f"{title}q;a\nOne;1\n") == [("x.csv, line 4", {"q": "One", "a": "1"})]
+    assert "line 3 is read as the header" in caplog.text
+
+
+@pytest.mark.parametrize("last", ["Total;;1", ";Grand total:;1.234,5 €", "TOTALS;;"])
+def test_a_row_of_totals_is_refused(tmp_path, last):
+    with pytest.raises(UserError, match="line 3: this looks like a row of totals"):
+        read(tmp_path, "x.csv", f"id;q;a\n1;One;1\n{last}\n")
+    assert len(read(tmp_path, "x.csv", f"id;q;a\n{last}\nTotal;Gesamt;1\n")) == 2
 
 
 def test_a_single_column_has_no_title(tmp_path):

@@ -31,16 +31,22 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def read_rows(path: str | os.PathLike[str], max_size: int = MAX_RECORD_SIZE, line_field: str | None = None) -> Rows:
+def read_rows(
+    path: str | os.PathLike[str],
+    max_size: int = MAX_RECORD_SIZE,
+    line_field: str | None = None,
+    maths_fields: tuple[str, ...] = (),
+) -> Rows:
     """Yields (place, row), with a place such as "x.jsonl, line 3". CSV cells stay text. No rows is an error.
 
     With `line_field`, plain text is read too: each line that is not blank is a row with that one field.
+    A table's columns `maths_fields` are checked for what a spreadsheet does to numbers.
     """
     name = os.fspath(path)
     empty = True
     try:
         with Path(name).expanduser().open("rb") as file:
-            for place, row in _read(name, file, max_size, line_field):
+            for place, row in _read(name, file, max_size, line_field, maths_fields):
                 if not isinstance(row, dict):
                     raise UserError(f'{place}: a record must be an object such as {{"prompt": ...}}.')
                 empty = False
@@ -53,7 +59,9 @@ def read_rows(path: str | os.PathLike[str], max_size: int = MAX_RECORD_SIZE, lin
         raise UserError(f"{name}: the file has no records. Add some, or name another file.")
 
 
-def _read(name: str, file: io.BufferedReader, max_size: int, line_field: str | None) -> Iterator[tuple[str, object]]:
+def _read(
+    name: str, file: io.BufferedReader, max_size: int, line_field: str | None, maths_fields: tuple[str, ...]
+) -> Iterator[tuple[str, object]]:
     if file.peek(2).startswith(b"\x1f\x8b"):
         file = io.BufferedReader(gzip.GzipFile(fileobj=file))
     head, suffix = file.peek(4)[:4], Path(name.lower().removesuffix(".gz")).suffix
@@ -63,13 +71,13 @@ def _read(name: str, file: io.BufferedReader, max_size: int, line_field: str | N
     if head in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise UserError(f"{name}: this is a workbook or an archive. Save it as CSV or JSON lines.")
     line_size = max(max_size, _MAX_LINE_OF_DOCUMENT) if suffix == ".json" else max_size
-    with contextlib.closing(numbered_lines(name, file, line_size, typed=suffix in TABLE_SUFFIXES)) as numbered:
+    with contextlib.closing(numbered_lines(name, file, line_size)) as numbered:
         lines = itertools.dropwhile(lambda line: not line[1].strip(), numbered)
         if (first := next(lines, None)) is None:
             return
         opening, rest = first[1].strip(), itertools.chain([first], lines)
         if suffix in TABLE_SUFFIXES:
-            yield from table_rows(name, rest, max_size)
+            yield from table_rows(name, rest, max_size, maths_fields)
         elif suffix not in JSON_SUFFIXES and not opening.startswith(("{", "[")):
             if not line_field:
                 raise UserError(f"{name}: unknown format. Use a .jsonl, .json, .csv, .tsv or .parquet file.")

@@ -1,4 +1,4 @@
-"""Rows out of CSV and TSV files. Every cell stays text."""
+"""Rows out of CSV and TSV files. Every cell is text."""
 
 import csv
 import itertools
@@ -6,22 +6,22 @@ import logging
 import re
 from collections.abc import Iterator
 
+from vpo_jax.data.cells import Numbers
 from vpo_jax.data.lines import Lines, too_large
 from vpo_jax.errors import UserError
 
-# Spreadsheets separate cells with semicolons where the comma is the decimal mark, and the point marks thousands.
-_THOUSANDS_OR_DECIMALS = re.compile(r"[-−+$€£\s]*[1-9]\d{0,2}([.,])\d{3}[%$€£\s]*")
-_DECIMAL_POINT = re.compile(r"[-−+$€£\s]*\d[\d,]*\.\d+[%$€£\s]*")
 _TITLE = re.compile(r'(#\s.*|[^,;|"\s]+( [^,;|"\s]+)+)?[,;|\s]*')
 _HEADER = re.compile(r'(\w*|"\w*")([,;|\t] ?(\w+|"\w+"))+[,;|]?')
-_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand )?totals?:?(\s[\W\d]*)?", re.IGNORECASE)
 _MAX_TITLES = 10
 
 _log = logging.getLogger(__name__)
 
 
-def table_rows(name: str, lines: Lines, max_size: int) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yields (place, row). The first of `lines` is not blank."""
+def table_rows(
+    name: str, lines: Lines, max_size: int, maths_fields: tuple[str, ...]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yields (place, row). The first of `lines` is not blank. See `Numbers` for `maths_fields`."""
     lines = _skip_titles(name, lines)
     top = next(lines)
     if stated := re.fullmatch(r'"?sep=(.)"?\s*', top[1], re.IGNORECASE):  # Excel's way to name the delimiter.
@@ -36,23 +36,12 @@ def table_rows(name: str, lines: Lines, max_size: int) -> Iterator[tuple[str, di
     header = [cell.strip() for cell in header]
     if len(set(filter(None, header))) < len(list(filter(None, header))):
         raise UserError(f"{place}: the header names a column twice. Give each column its own name.")
-    ambiguous, has_decimal_points, row = "", False, dict[str, str]()
+    numbers, row = Numbers(delimiter, maths_fields), dict[str, str]()
     for place, cells in rows:
-        row = _named(place, header, cells, delimiter)
-        for column, cell in row.items() if delimiter == ";" else ():
-            if mark := _THOUSANDS_OR_DECIMALS.fullmatch(cell):
-                ambiguous = ambiguous or (
-                    f"{place}: the cell {cell!r} of column {column!r} is ambiguous. In a file with semicolons, "
-                    f"{mark[1]!r} can mark thousands or decimals. Write numbers as in 70000 and 70.5, or use commas "
-                    "between the cells."
-                )
-            elif _DECIMAL_POINT.fullmatch(cell):
-                has_decimal_points = True
-        yield place, row
-    if _TOTAL.fullmatch(next(iter(row.values()), "").strip()):
-        _log.warning("%s is read as a record. If it is a row of totals, remove it.", place)
-    if ambiguous and not has_decimal_points:
-        raise UserError(ambiguous)
+        yield place, (row := numbers.read(place, _named(place, header, cells, delimiter)))
+    if len(row) > 1 and _TOTAL.fullmatch(" ".join(row.values()).strip()):
+        raise UserError(f"{place}: this looks like a row of totals. Remove it, or move it up if it is a record.")
+    numbers.finish()
 
 
 def _skip_titles(name: str, lines: Lines) -> Lines:

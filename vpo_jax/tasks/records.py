@@ -21,15 +21,17 @@ _FILE_SUFFIXES = {*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".gz", ".txt", ".
 Source = str | os.PathLike[str] | Iterable[Record]
 
 
-def read_records(task: Task, source: Source, split: Split = "train") -> list[Record]:
+def read_records(task: Task, source: Source, split: Split = "train", *, skip: bool = True) -> list[Record]:
     """Reads and prepares every record, so that a fault is named by place and field before any long work.
 
     Args:
       task: prepares the records. Its attribute `max_record_size`, if any, replaces the size limit for files.
         Its attribute `line_field`, if any, is the field that each line of a plain text file fills.
+        Its attribute `maths_fields`, if any, names the columns of a table that hold maths.
         Its attribute `skippable`, if any, is the error for a record that is left out, and counted in a warning.
       source: a file, a data set's folder, a hub id "owner/name[:config][:split]", or the records themselves.
       split: what to take from a data set whose id names no split. A file is read whole.
+      skip: false refuses a record that would be left out, for a caller who refers to records by their number.
     """
     rows: Iterable[tuple[str, Record]]
     if isinstance(source, str | os.PathLike):
@@ -45,7 +47,7 @@ def read_records(task: Task, source: Source, split: Split = "train") -> list[Rec
         try:
             records.append(_with_tools(task.prepare(row), row))
         except UserError as error:
-            if not isinstance(error, getattr(task, "skippable", ())):
+            if not skip or not isinstance(error, getattr(task, "skippable", ())):
                 raise UserError(f"{place}: {error}") from error
             skipped.append(f"{place}: {error}")
     if skipped and not records:
@@ -60,9 +62,9 @@ def read_records(task: Task, source: Source, split: Split = "train") -> list[Rec
     return records
 
 
-def open_records(task: Task, source: Source | None, split: Split) -> Sequence[Record]:
+def open_records(task: Task, source: Source | None, split: Split, *, skip: bool = True) -> Sequence[Record]:
     """The records of `source`, or the task's own if it is None."""
-    return task.records(split) if source is None else read_records(task, source, split)
+    return task.records(split) if source is None else read_records(task, source, split, skip=skip)
 
 
 def shuffled(records: Sequence[Record], *, seed: int) -> list[Record]:
@@ -87,4 +89,9 @@ def _rows(source: str, split: Split, task: Task) -> Rows:
         return dataset_rows(str(path), parts, split)
     if _HUB_ID.fullmatch(name) and path.suffix.lower() not in _FILE_SUFFIXES and not path.parent.is_dir():
         return dataset_rows(name, parts, split)
-    return read_rows(source, getattr(task, "max_record_size", MAX_RECORD_SIZE), getattr(task, "line_field", None))
+    return read_rows(
+        source,
+        getattr(task, "max_record_size", MAX_RECORD_SIZE),
+        getattr(task, "line_field", None),
+        getattr(task, "maths_fields", ()),
+    )

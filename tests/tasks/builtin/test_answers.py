@@ -53,3 +53,25 @@ def test_only_what_follows_the_reasoning_is_an_answer(name):
     assert read(f"<think>Hm.</think>{answer}") == read(f"Hm.</think>\n{answer}") is not None
     for reply in (f"<think>{answer}", f"<think>{answer}\n</think>", f"{answer}\n</think>", f"{answer}\n<think>But"):
         assert read(reply) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("math", "problem"),
+        ("choice", "question"),
+        ("musique", "question"),
+        ("protoqa", "question"),
+        ("code", "text"),
+        ("tool", "prompt"),
+    ],
+)
+def test_a_question_may_be_a_chat(name, key):
+    task, others = make_task(name), dict(RECORDS[name])
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": others.pop(key)}]
+    answered = [*chat, {"role": "assistant", "content": "A leak."}]
+    plain, _ = task.start(task.prepare(RECORDS[name]), Prompting())
+    for messages in (chat, answered):
+        opening, state = task.start(task.prepare({**others, "messages": messages}), Prompting())
+        assert opening == [chat[0], chat[1] if name == "math" else plain[-1]]
+        assert task.step(state, task.demonstrate(state, random.Random(0))).candidates[0].solved

@@ -8,6 +8,7 @@ from hypothesis import given, strategies as st
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.builtin import choice
 from vpo_jax.tasks.builtin.choice import Choice
+from vpo_jax.tasks.records import read_records
 from vpo_jax.types import Prompting
 
 TASK = Choice()
@@ -37,6 +38,23 @@ def score(record, reply):
         (r"The answer is $\boxed{\textbf{(B) } \text{a germ}}$", "B"),
         ("Answer: A\nNo, that one has fur.\nAnswer: B", "B"),
         ("Answer: B\nAnswer: B", "B"),
+        ("Answer: A\n\\boxed{B}", "B"),
+        ("\\boxed{A}\nAnswer: B", "B"),
+        ("Answer: A\nNo, wait. The answer is B.", "B"),
+        ("The answer is B. The answer is plain from the text.", "B"),
+        ("Answer: **B** — a germ", "B"),
+        ("Answer: B is correct.", "B"),
+        ("Answer: _E. coli_", "B"),
+        ("`Answer: B`", "B"),
+        ("Answer: *A* or *B*", None),
+        ("Answer: B, or maybe C", None),
+        ("Answer: (B). Or (C).", None),
+        ("Answer: A or \\boxed{B}", None),
+        ("<answer>A</answer> or \\boxed{B}", None),
+        ("Answer: not B", None),
+        ("Answer: B\nThe answer is A or C.", None),
+        ("Answer: B\nNo.\nAnswer: none of them", None),
+        ("I would write `<answer>B</answer>`.", None),
         ("Answer: (C) Both (A) and (B)", "C"),
         ("Answer: A red fox", "A"),
         (r"\boxed{-12}", "D"),
@@ -73,6 +91,10 @@ def test_the_option_that_a_reply_chooses(reply, letter):
         {"Question": "Which?", "Choices": json.dumps(OPTIONS), "Answer": "E. coli"},
         {"question": LINES, "answer": "b"},
         {"input": LINES, "target": "(B)"},
+        {"input": LINES, "target": "e. Coli"},
+        {"messages": [{"role": "user", "content": LINES}], "answer": "B"},
+        {"messages": [{"role": "user", "content": LINES}], "choices": ["fox", "E. coli"], "answer": "B"},
+        {"messages": [{"role": "user", "content": "Which?"}], "choices": OPTIONS, "answer": "B"},
         {"question": LINES.replace(") ", ")\u00a0"), "answer": "E. coli"},
         {"prompt": [{"role": "user", "content": LINES}], "reward_model": {"ground_truth": "B"}},
     ],
@@ -130,6 +152,14 @@ def test_a_fault_is_named_by_its_field(record, field):
     with pytest.raises(FieldError) as caught:
         TASK.prepare(record)
     assert caught.value.field == field
+
+
+@pytest.mark.parametrize("record", [{**LISTED, "answer_index": 2}, {"input": LINES, "target": "E. col"}])
+def test_a_record_without_one_right_option_is_not_scored(record, caplog):
+    assert read_records(TASK, [record, LISTED]) == [TASK.prepare(LISTED)]
+    assert "1 of 2 records are left out" in caplog.text
+    with pytest.raises(UserError, match="record 0: field"):
+        read_records(TASK, [record, LISTED], skip=False)
 
 
 def test_all_of_bbhs_parts_are_read(tmp_path, monkeypatch):

@@ -3,41 +3,55 @@
 import re
 
 _BRACES = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\boxed (?P<bare>[^\s${}]+)|\\.|[{}]", re.DOTALL)
-_STYLED = re.compile(r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|it|rm|sf|tt)|mbox|boldsymbol|bf) ?\{([^{}]*)\}")
+_FONTS = r"text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|it|rm|sf|tt)|mbox|boldsymbol|bf|emph|underline|boxed"
+_STYLED = re.compile(rf"\\(?:{_FONTS}) ?\{{([^{{}}]*)\}}")
 _SPACING = re.compile(r"\\[ ,;:!]|\\q?quad\b|\\displaystyle\b|~")
-_DRESS = re.compile(r"(?<![\w)}])\*\*(?!\s)|\*\*(?![\w({\s])|(?<=[^\W\d])\*\*(?= \D)|[$`]|\\[()]|\\(?:left|right)\b")
+_EMPHASIS = re.compile(r"(?<![\w*)}^\\])(\*{1,3}|_{1,3})(?![\s*_])(.+?)(?<![\s^])\1(?![\w*({])|<([biu])>(.*?)</\3>")
+_QUOTATION = re.compile(r"""^["'“‘]([^"'“”‘’]+)["'”’](?=[.,]?(?: |$))""")
+_WRAPPING = re.compile(r"(?<![\w)}])\*\*(?!\s)|\*\*(?![\w({\s])|(?<=[^\W\d])\*\*(?= \D)|`|(?<!\\)(?:\$|\\[()\[\]])")
 _CHOICE = re.compile(
     r"(?i:option |choice )?"
-    r"(?:[(\[] ?([A-Za-z]) ?[)\]]|([A-Za-z])(?:\)|[.:](?!\S)|$)|([A-Z])(?=,| [-–(]| because| since))"
+    r"(?:[(\[] ?([A-Za-z]) ?[)\]]|([A-Za-z])(?:\)|[.:](?!\S)|$)"
+    r"|([A-Z])(?=[,;!]| ?—| [-–(]| because| since| is (?:the )?(?:correct|right|best)\b))"
 )
-_ANOTHER_CHOICE = re.compile(r"\(([A-Z])\)|(?:^|[,;/&]|\bor|\band) ?([A-Z])(?:[).,:;]| or\b| and\b|$)")
+_ANOTHER_CHOICE = re.compile(
+    r"\(([A-Z])\)|(?:^|[,;/&]|\b(?i:or|and|maybe|perhaps|possibly)) ?([A-Z])(?:[).,:;]| or\b| and\b|$)"
+)
 
 
-def boxes(text: str) -> list[tuple[int, int]]:
-    """Where the content is of each box that is closed and not empty. One pass, however many braces are open."""
-    opened: list[int | None] = []  # for each open brace, where its content starts if it is a box's
+def boxes(text: str) -> list[tuple[int, int, int]]:
+    """Where each box starts that is closed and not empty, and where its content starts and ends. One pass."""
+    opened: list[re.Match[str]] = []
     spans = []
     for token in _BRACES.finditer(text):
         if token["bare"]:
-            spans.append(token.span("bare"))
+            spans.append((token.start(), *token.span("bare")))
         elif token["box"] or token[0] == "{":
-            opened.append(token.end() if token["box"] else None)
-        elif token[0] == "}" and opened and (start := opened.pop()) is not None and start < token.start():
-            spans.append((start, token.start()))
+            opened.append(token)
+        elif token[0] == "}" and opened and (brace := opened.pop())["box"] and brace.end() < token.start():
+            spans.append((brace.start(), brace.end(), token.start()))
     return spans
 
 
 def last_boxed(text: str) -> str:
     """What is in the last box, or ""."""
-    return next((text[start:end].strip() for start, end in reversed(boxes(text))), "")
+    return next((text[start:end].strip() for _, start, end in reversed(boxes(text))), "")
+
+
+def unwrap(text: str) -> str:
+    """A short text without Markdown's emphasis, the delimiters of its maths, or quotation marks around it."""
+    changes = 1
+    while changes:
+        text, changes = _EMPHASIS.subn(r"\2\4", text)
+    return _QUOTATION.sub(r"\1", " ".join(_WRAPPING.sub("", text).split()))
 
 
 def undress(text: str) -> str:
-    """A short text without its fonts, its dollar signs and its spacing commands."""
+    """A short text, unwrapped, without its fonts and its spacing commands."""
     changes = 1
     while changes:
         text, changes = _STYLED.subn(r" \1 ", text)
-    return " ".join(_DRESS.sub("", _SPACING.sub(" ", text)).split())
+    return unwrap(re.sub(r"\\(?:left|right)\b|\\(?=\$)", "", _SPACING.sub(" ", text)))
 
 
 def read_choice(text: str) -> tuple[str, str] | None:

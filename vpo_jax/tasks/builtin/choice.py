@@ -5,24 +5,21 @@ import random
 import re
 from collections.abc import Sequence
 from string import ascii_uppercase as LETTERS
-from typing import Literal
+from typing import ClassVar, Literal
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.base import SingleTurnTask
-from vpo_jax.tasks.builtin.boxed import boxes, names_another_choice, read_choice, undress
-from vpo_jax.tasks.builtin.choice_records import prepare_record
+from vpo_jax.tasks.builtin.boxed import names_another_choice, read_choice, undress
+from vpo_jax.tasks.builtin.choice_records import NoRightOptionError, prepare_record
+from vpo_jax.tasks.builtin.marked import MAX_ANSWER, Mark, find_marks
+from vpo_jax.tasks.builtin.question import reword
 from vpo_jax.tasks.parsing import after_reasoning
 from vpo_jax.tasks.records import read_records
 from vpo_jax.types import Message, Record, Split
 
 _SOURCES = {"gpqa": "Idavidrein/gpqa:gpqa_diamond:train", "mmlu_pro": "TIGER-Lab/MMLU-Pro:test", "bbh": "lukaemon/bbh"}
-_MAX_ANSWER = 1000  # characters
-_LEAD = r"\b(?:the |my )?(?:(?:final|correct|right|best) (?:answer|choice|option)|answer)(?:[* ]*+:| is\b:?)"
-_STATED = re.compile(
-    rf"<answer>((?:(?!</?answer>).)*+)</answer>|{_LEAD}[\s*]*+((?:(?!{_LEAD})[^\n])*+)", re.IGNORECASE | re.DOTALL
-)
-_FILLER = re.compile(r"(?:\W|or\b|and\b|boxed|fbox|/?answer>)*+")
-_SENTENCE_END = re.compile(r"(?<=\w\w|\W\W|\w\W)\. ")
+_SIDE_BY_SIDE = re.compile(r"(?:\W|(?P<joined>or|and)\b|maybe\b|perhaps\b)*", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"(?<=\w\w|\W\W|\w\W)\. (?!Or\b|Maybe\b|Perhaps\b)")
 _TOKENS = re.compile(r"-?\d+(?:\.\d+)?|\w+|[^\w\s.,;:!?'\"*\\]")
 
 
@@ -31,6 +28,7 @@ class Choice(SingleTurnTask):
     """The last answer that a reply states counts. One that names several options is no answer."""
 
     name = "choice"
+    skippable: ClassVar[type[Exception]] = NoRightOptionError
 
     benchmark: Literal["gpqa", "mmlu_pro", "bbh"] | None = None  # gives the test records, in place of --data
 
@@ -52,24 +50,24 @@ class Choice(SingleTurnTask):
 
     def prompt(self, record: Record) -> str | list[Message]:
         question: str | list[Message] = record["question"]
-        if not isinstance(question, str):
+        if record["listed"] and not isinstance(question, str):  # Such a chat comes with its own instructions.
             return question
         options = [] if record["listed"] else [f"({LETTERS[i]}) {text}" for i, text in enumerate(record["choices"])]
         what = "the letter of the one right option" if record["choices"] else "your answer alone"
         request = f'Work it out, then end with a line that holds the word "Answer", a colon, and {what}.'
-        return "\n".join([question, *options, *([] if self.small else ["", request])])
+        return reword(question, lambda text: "\n".join([text, *options, *([] if self.small else ["", request])]))
 
     def parse(self, record: Record, text: str) -> str | None:
         """An option's letter; or, where there are no options, the answer's words."""
         text = after_reasoning(text)
-        spans = boxes(text) or [found.span(1 if found[1] is not None else 2) for found in _STATED.finditer(text)]
-        spans = spans or [(0, len(text))]
-        answer = _read(record["choices"], text[slice(*spans[-1])])
-        for (start, end), (following, _) in zip(spans[-2::-1], spans[::-1], strict=False):
-            if end > following or not _FILLER.fullmatch(re.sub(_LEAD, "", text[end:following], flags=re.IGNORECASE)):
+        choices, marks = record["choices"], _stated(record["choices"], find_marks(text))
+        answer = _read(choices, marks[-1].text if marks else text)
+        for mark, following in zip(marks[-2::-1], marks[::-1], strict=False):
+            between = _SIDE_BY_SIDE.fullmatch(text, mark.end, following.start)
+            if not between or not (between["joined"] or mark.marker == following.marker):
                 break
-            if _read(record["choices"], text[start:end]) not in (answer, None):
-                return None  # Answers side by side are a hedge, and no correction.
+            if _read(choices, mark.text) not in (answer, None):
+                return None  # Like answers side by side are a hedge, and no correction.
         return answer
 
     def reward(self, record: Record, answer: str) -> Sequence[float]:
@@ -79,10 +77,21 @@ class Choice(SingleTurnTask):
         return str(record["answer"]) if self.small else f"Answer: {record['answer']}"
 
 
+def _stated(choices: list[str], marks: list[Mark]) -> list[Mark]:
+    """The marks, and each sentence "The answer is ..." that names an option. Failing those, any such prose."""
+
+    def names_an_option(text: str) -> bool:
+        return bool(choices and (_read(choices, text) or re.match(r"\W*[A-Z]\W+(?:or|and)\b", text)))
+
+    prose = [mark for mark in marks if mark.is_prose and names_an_option(mark.text)]
+    firm = [mark for mark in marks if not mark.is_prose]
+    return sorted(firm + [mark for mark in prose if mark.marker == "sentence"]) if firm else prose or marks
+
+
 def _read(choices: list[str], stated: str) -> str | None:
-    if len(stated := stated.strip()) > _MAX_ANSWER:
+    if len(stated := stated.strip()) > MAX_ANSWER:
         return None
-    stated = undress(stated)
+    stated = re.sub(r"(?i)^(?:the )?(?:final |correct )?answer(?: is\b:?|:) ?", "", undress(stated))
     sentence = _SENTENCE_END.split(stated)[0]
     if not choices:
         return _words(sentence) or None

@@ -13,11 +13,16 @@ import re
 from string import ascii_uppercase as LETTERS
 
 from vpo_jax.data.fields import field, has_field, own_completion, prompt_field, raw_field
-from vpo_jax.errors import FieldError, warn_once
+from vpo_jax.errors import FieldError
+from vpo_jax.tasks.builtin.question import question_text, reword
 from vpo_jax.types import Json, Message, Record
 
 _LETTER = re.compile(r"\(?([A-Za-z])[).]?")
 _LISTED = re.compile(r"^[^\S\n]*\(?([A-Z])[).:][^\S\n]+(.*)", re.MULTILINE)
+
+
+class NoRightOptionError(FieldError):
+    """A record does not tell which option is right. Published benchmarks have a few such records."""
 
 
 def prepare_record(record: Record) -> Record:
@@ -29,9 +34,10 @@ def prepare_record(record: Record) -> Record:
     elif has_field(record, "reward_model"):
         prepared = _within_question(prompt_field(record, "prompt"), record, "reward_model.ground_truth")
     elif has_field(record, "input") or has_field(record, "target"):
-        prepared = _within_question(field(record, "input", str), record, "target")
+        prepared = _within_question(prompt_field(record, "input"), record, "target")
     else:
-        prepared = _within_question(field(record, "question", str), record, "answer")
+        name = "ground_truth" if has_field(record, "ground_truth") and not has_field(record, "answer") else "answer"
+        prepared = _within_question(prompt_field(record, "question"), record, name)
         if not any(prepared["choices"]):
             raise FieldError("choices", "is missing. Give the options as a list, or as lines such as '(A) red'.")
     return {**prepared, **own_completion(record)}
@@ -53,12 +59,13 @@ def _with_list(record: Record, name: str) -> Json:
         raise FieldError(name, f"has {len(choices)} options. Give 2 to {len(LETTERS)}.")
     indices = {_index(record, key, choices) for key in ("answer", "answer_index") if has_field(record, key)}
     if len(indices) > 1:
-        warn_once("A record's 'answer' and 'answer_index' name different options. Its 'answer' is used.")
+        raise NoRightOptionError("answer_index", "names another option than 'answer' does. Count options from 0.")
     index = _index(record, "answer_index" if indices and not has_field(record, "answer") else "answer", choices)
     while len(choices) > max(index + 1, 2) and choices[-1] == "N/A":  # MMLU-Pro's padding
         choices.pop()
-    question = field(record, "question", str).strip()
-    return {"question": question, "choices": choices, "listed": False, "answer": LETTERS[index]}
+    question = reword(prompt_field(record, "question"), str.strip)
+    listed = not isinstance(question, str) and _listed(question) == choices
+    return {"question": question, "choices": choices, "listed": listed, "answer": LETTERS[index]}
 
 
 def _index(record: Record, name: str, choices: list[str]) -> int:
@@ -81,18 +88,25 @@ def _within_question(question: str | list[Message], record: Record, name: str) -
     """Any options are lines of the question. Without them, the answer is compared as text."""
     given = raw_field(record, name)
     answer = str(given) if isinstance(given, bool) else field(record, name, str).strip()
-    choices: list[str] = []
-    for letter, text in _LISTED.findall(question if isinstance(question, str) else question[-1]["content"]):
-        if LETTERS.index(letter) in (0, len(choices)):  # A worked example may come first.
-            choices = [*choices[: LETTERS.index(letter)], text.strip()]
+    choices = _listed(question)
     if found := _LETTER.fullmatch(answer):
         answer = found[1].upper()
         if choices and answer not in LETTERS[: len(choices)]:
             raise FieldError(name, f"is {answer!r}, but the question lists only {len(choices)} options. Correct it.")
         choices = choices or [""] * len(LETTERS)  # The options are not on lines of their own.
-    elif answer in choices:
-        answer = LETTERS[choices.index(answer)]
+    elif same := [x for x in choices if x == answer] or [x for x in choices if x.casefold() == answer.casefold()]:
+        answer = LETTERS[choices.index(same[0])]
     elif choices:  # Three of BBH's records are like this.
-        warn_once(f"A record's {name!r} is none of the options that its question lists. It is compared as text.")
-        choices = []
+        raise NoRightOptionError(
+            name, f"is {answer[:80]!r}, which the question does not list. Give an option's letter."
+        )
     return {"question": question, "choices": choices, "listed": True, "answer": answer}
+
+
+def _listed(question: str | list[Message]) -> list[str]:
+    """The options on lines of the question."""
+    choices: list[str] = []
+    for letter, text in _LISTED.findall(question_text(question)):
+        if LETTERS.index(letter) in (0, len(choices)):  # A worked example may come first.
+            choices = [*choices[: LETTERS.index(letter)], text.strip()]
+    return choices

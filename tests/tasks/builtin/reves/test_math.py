@@ -2,13 +2,14 @@ import concurrent.futures
 import itertools
 import json
 import random
+import re
 import sys
 
 import pyarrow.parquet
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from vpo_jax.errors import FieldError, UserError, warn_once
+from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.builtin.reves.math import Math
 from vpo_jax.tasks.records import read_records
 from vpo_jax.types import Feedback, Prompting
@@ -238,18 +239,48 @@ def test_a_missing_extra_is_named_at_once(monkeypatch):
         Math()
 
 
-@pytest.mark.parametrize("written", ["-1 203", "-1\u00a0203.0", "−1,203", "－１２０３"])
+@pytest.mark.parametrize("written", ["-1 203", "-1\u00a0203.0", "−1,203", "－１２０３", "-1'203", "'-1203"])
 def test_a_gold_number_as_a_spreadsheet_writes_it(written):
     assert TASK.prepare({"Question": "Q", "Answer": written})["answer"] == "-1203"
 
 
-@pytest.mark.parametrize("written", ["1.203,5", "1 203,5", "7-", "NaN", "#DIV/0!", "#N/A"])
+@pytest.mark.parametrize("written", ["1.203,5", "1 203,5", "7-", "NaN", "#DIV/0!", "#N/A", "Err:502", "1.234.567"])
 def test_a_gold_answer_that_no_reply_could_match_is_refused(written):
     with pytest.raises(FieldError, match="no reply could match"):
         TASK.prepare({"question": "Q", "answer": written})
 
 
-def test_a_doubtful_gold_answer_is_kept_with_a_warning(caplog):
-    warn_once.cache_clear()
-    assert [TASK.prepare({"question": "Q", "answer": x})["answer"] for x in ("2,5", "3,4")] == ["2,5", "3,4"]
-    assert caplog.text.count("read as a list") == 1
+def read_table(folder, *cells, delimiter=";"):
+    rows = [("question", "answer"), *(("What is half of 7?", f'"{cell}"') for cell in cells)]
+    (folder / "x.csv").write_text("".join(delimiter.join(row) + "\n" for row in rows), "utf-8")
+    return read_records(TASK, folder / "x.csv")
+
+
+@pytest.mark.parametrize(
+    ("cell", "answer"),
+    [
+        *(("3,5", "3.5"), ("-0,250", "-1/4"), ("1.234,50 €", "1234.5"), ("1\u00a0234,5", "1234.5")),
+        *(("12,5 %", "0.125"), ("1,5E-03", "0.0015"), ("3, 5", "5, 3"), ("3 1/2", "3.5"), ("=7/2", "3.5")),
+        *(("$1,250.00", "1250"), ("-$7.50", "-7.5"), ("50.00%", "1/2"), ("4:30", "4:30"), ("(3,5)", "(3, 5)")),
+    ],
+)
+def test_a_spreadsheets_cell_pays_for_the_right_reply(tmp_path, cell, answer):
+    (record,) = read_table(tmp_path, cell)
+    assert [TASK.reward(record, x) for x in (answer, "35")] == [[1], [0]]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *("3,5", "12,5%", "2-Jan", "Jan-02", "01. Feb", "1/2/2024", "01.02.2024", "2024-01-02 00:00:00", "03:04:00"),
+        *("(7)", "($1,250.00)", "$ -", "1.23457E+11", "12,34,567"),
+    ],
+)
+def test_a_cell_that_a_spreadsheet_may_have_rewritten_is_refused(tmp_path, cell):
+    for delimiter in ",\t;":  # Between semicolons, the other cell shows that the decimal mark is the point.
+        with pytest.raises(UserError, match=re.escape(f"line 2: the cell '{cell}' of column 'answer' may be")):
+            read_table(tmp_path, cell, "0.25", delimiter=delimiter)
+
+
+def test_outside_a_table_a_comma_makes_a_list_as_in_math():
+    assert [score("3,5", rf"\boxed{{{x}}}") for x in ("5, 3", "3.5")] == [1, 0]

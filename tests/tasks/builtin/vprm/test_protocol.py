@@ -143,9 +143,8 @@ def test_a_fault_is_named_with_its_file_and_line(tmp_path, old, new, line, messa
     assert re.search(rf"p\.toml.*line {number}\b", str(caught.value))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_is_the_same_protocol(tmp_path, encoding):
-    (tmp_path / "p.toml").write_text(EXAMPLE.read_text(), encoding, newline="\r\n")
+def test_a_file_saved_on_windows_is_the_same_protocol(tmp_path):
+    (tmp_path / "p.toml").write_text(EXAMPLE.read_text(), "utf-8-sig", newline="\r\n")
     assert read_protocol(tmp_path / "p.toml") == PROTOCOLS["refund"]
 
 

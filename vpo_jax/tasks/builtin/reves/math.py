@@ -5,39 +5,29 @@ import importlib.util
 import random
 import re
 from collections.abc import Sequence
+from typing import ClassVar
 
 from vpo_jax.data.fields import field, find_key, has_field, own_completion, prompt_field, raw_field
-from vpo_jax.errors import FieldError, import_extra, warn_once
+from vpo_jax.errors import FieldError, import_extra
 from vpo_jax.tasks.base import SingleTurnTask
 from vpo_jax.tasks.builtin.boxed import last_boxed
-from vpo_jax.tasks.builtin.reves.math_equality import THIN_SPACE, same_answer
+from vpo_jax.tasks.builtin.marked import MAX_ANSWER
+from vpo_jax.tasks.builtin.question import question_text
+from vpo_jax.tasks.builtin.reves.math_equality import same_answer
+from vpo_jax.tasks.builtin.reves.math_text import read_answer, read_gold
 from vpo_jax.tasks.parsing import after_reasoning
 from vpo_jax.tasks.records import read_records
 from vpo_jax.types import Message, Record, Split
 
-_MAX_ANSWER = 1000  # characters
 _VERL_GOLD = "reward_model.ground_truth"
-_GROUPED = rf"\d{{1,3}}(?:(?:,|\{{,\}}|,\\!|{THIN_SPACE})\d{{3}})+(?!\d)"
-_NUMBER = re.compile(
-    rf"""(?P<sign>±\ ?|\\pm\ ?|\+/-\ ?|(?<![\w)}}])[-−])? (?:\\?\$)?
-    (?P<size> (?: \\[dt]?frac\{{-?\d+\}}\{{\d+\}} | \\sqrt\{{\d+\}} | √\d+
-        | (?: (?:{_GROUPED}|\d+)(?:\.\d+)? | (?<![\w.])\.\d+ )
-          (?: /\d+ | \^\{{-?\d+\}} | \^-?\d+ | [eE][+-]?\d+ )? )
-      (?: \\sqrt\{{\d+\}} | √\d+ )? (?: \\pi\b | π | [A-Za-z](?![\w/]|\.\w) )? )""",
-    re.VERBOSE | re.ASCII,
-)
-# Gold answers as spreadsheets write them.
-_PLAIN_SIGNS = str.maketrans("０１２３４５６７８９．－−", "0123456789.--")
-_SPACED = re.compile(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?")
-_NO_ANSWER = re.compile(r"nan|n/a|#(?:n/a|[a-z/0]+[!?])|[\d.,]+-|-?\d{1,3}(?:[. ]\d{3})+,\d+", re.IGNORECASE)
-_DOUBTFUL = re.compile(r"-?\d+,\d+|\([\d.]+\)")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Math(SingleTurnTask):
-    """The last boxed answer counts, or else the last number stated."""
+    """The last marked answer counts, or else the last number stated."""
 
     name = "math"
+    maths_fields: ClassVar[tuple[str, ...]] = ("answer", "ground_truth", _VERL_GOLD)
 
     def __post_init__(self) -> None:
         if importlib.util.find_spec("math_verify") is None:  # Importing it takes a second, and only workers need it.
@@ -51,16 +41,17 @@ class Math(SingleTurnTask):
         if _is_verl(record):
             name, stated, solution = _VERL_GOLD, _verl_gold(record), _verl_solution(record)
         else:
-            name, solution = "answer", field(record, "solution", str, "")
+            name = "ground_truth" if has_field(record, "ground_truth") and not has_field(record, "answer") else "answer"
+            solution = field(record, "solution", str, "")
             stated = field(record, name, str, "") or last_boxed(solution) or field(record, name, str)
         working, marker, answer = stated.rpartition("####")
         if marker:
             solution = working
         elif "\n" in answer.strip() and "\\" not in answer:
             raise FieldError(name, "has several lines and no '#### n'. End it that way, or give the answer alone.")
-        answer = _read_gold(last_boxed(answer) or answer, name)
-        if not 0 < len(answer) <= _MAX_ANSWER:
-            raise FieldError(name, f"has a final answer of {len(answer)} characters. Give 1 to {_MAX_ANSWER}.")
+        answer = read_gold(last_boxed(answer) or answer, name)
+        if not 0 < len(answer) <= MAX_ANSWER:
+            raise FieldError(name, f"has a final answer of {len(answer)} characters. Give 1 to {MAX_ANSWER}.")
         solution = re.sub(r"<<[^<>]*>>", "", solution)  # GSM8K's calculator notes
         return {"problem": problem, "answer": answer, "solution": solution.strip(), **own_completion(record)}
 
@@ -77,17 +68,18 @@ class Math(SingleTurnTask):
         return f"{record['problem']}{request}"
 
     def parse(self, record: Record, text: str) -> str | None:
-        text = after_reasoning(text)
-        answer = _tidy(last_boxed(text) or _last_number(text))
-        return answer if 0 < len(answer) <= _MAX_ANSWER else None
+        answer = read_answer(after_reasoning(text))
+        return answer if 0 < len(answer) <= MAX_ANSWER else None
 
     def reward(self, record: Record, answer: str) -> Sequence[float]:
-        problem = record["problem"] if isinstance(record["problem"], str) else record["problem"][-1]["content"]
-        return [float(same_answer(record["answer"], answer, problem))]
+        problem = question_text(record["problem"])
+        # "1/2 or 0.5" says one thing twice, and "1 or -2" may be the two roots that are due.
+        readings = [[answer], *([parts] if len(parts := answer.split(" or ")) == 2 else [])]
+        return [float(any(all(same_answer(record["answer"], x, problem) for x in each) for each in readings))]
 
     def example(self, record: Record, rng: random.Random) -> str:
         solution, boxed = "" if self.small else record["solution"], f"\\boxed{{{record['answer']}}}"
-        if _tidy(last_boxed(solution)) == record["answer"]:
+        if last_boxed(solution) and read_answer(solution) == record["answer"]:
             return solution
         return f"{solution}\nThe answer is ${boxed}$." if solution else boxed
 
@@ -118,35 +110,3 @@ def _verl_solution(record: Record) -> str:
     extra = field(record, "extra_info", dict, {})
     working, marker, _ = str(extra.get("answer")).rpartition("####")
     return working if marker else extra["solution"] if isinstance(extra.get("solution"), str) else ""
-
-
-def _read_gold(text: str, name: str) -> str:
-    answer = _tidy(text.translate(_PLAIN_SIGNS))
-    if _SPACED.fullmatch(answer):
-        answer = _tidy(answer.replace(" ", ""))
-    if _NO_ANSWER.fullmatch(answer):
-        raise FieldError(name, f"is {answer!r}, which no reply could match. Write a number as in -1234.5.")
-    if _DOUBTFUL.fullmatch(answer):
-        reading = "2,5 is read as a list, not as 2.5" if "," in answer else "(7) is read as 7, not as -7"
-        warn_once(f"A gold answer such as {reading}. If a spreadsheet wrote it, rewrite it.")
-    return answer
-
-
-def _last_number(text: str) -> str:
-    """The last number, with its sign, fraction, power, root or variable, as LaTeX; or ""."""
-    numbers = _NUMBER.findall(text)
-    sign, size = numbers[-1] if numbers else ("", "")
-    return ("-" if sign in ("-", "−") else "\\pm " if sign else "") + size
-
-
-def _tidy(answer: str) -> str:
-    """One spelling for spaces, plain numbers and plain powers."""
-    answer = " ".join(answer.split())
-    if re.fullmatch(rf"-?(?:{_GROUPED}|\d+)(?:\.\d+)?", answer):
-        answer = re.sub(r"^0+(?=\d)", "", re.sub(r"[^\d.-]", "", answer))  # AIME writes 25 as 025.
-        return answer.rstrip("0").rstrip(".") if "." in answer else answer
-    if power := re.fullmatch(r"(-?[\d.]+)\^(-?\d+)", answer):
-        return f"{power[1]}^{{{power[2]}}}"
-    if power := re.fullmatch(r"(-?[\d.]+)[eE]\+?(-?)0*(\d+)", answer):
-        return f"{power[1]} \\times 10^{{{power[2]}{power[3]}}}"
-    return answer

@@ -17,11 +17,24 @@ _SECONDS = 5  # for math-verify to read an answer, and again to compare it
 _DIGITS = 100  # math-verify takes a difference under 10^-digits for none
 THIN_SPACE = r"(?:\\[ ,;:]|\\thinspace ?|[~\u00a0\u2009\u202f])"
 
+_MIXED_NUMBER = (
+    rf"(?<![\w.^_/}}])(\d{{1,9}})(?:(?:{THIN_SPACE}| )+(\d{{1,9}}) ?[/⁄] ?(\d{{1,9}})(?![\d^]|\.\d)"
+    rf"|(?:{THIN_SPACE}| )*\\[dtc]?frac ?(?:\{{(\d{{1,9}})\}}|(\d)) ?(?:\{{(\d{{1,9}})\}}|(\d))(?!\^))"
+)
+
+
+def _improper_fraction(found: re.Match[str]) -> str:
+    whole, top, bottom = map(int, filter(None, found.groups()))
+    return rf"\frac{{{whole * bottom + top}}}{{{bottom}}}" if top < bottom else found[0]
+
+
 _SIGNS = {"−": "-", "–": "-", "×": r"\times ", "·": r"\cdot ", "÷": r"\div ", "±": r"\pm ", "π": r"\pi "}
 _SIGNS |= {"∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "∪": r"\cup ", "º": "°"}
 _RESPELLINGS = [
+    (r"\\(?:boxed|fbox)\b", ""),  # math-verify would read an inner box alone.
     (r"[⁻⁰¹²³⁴-⁹]+", lambda found: "^{" + unicodedata.normalize("NFKC", found[0]).replace("−", "-") + "}"),
     (r"[¼-¾⅐-⅞]", lambda found: r"\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", found[0]).split("⁄"))),
+    (_MIXED_NUMBER, _improper_fraction),
     (r"√ ?(?:\(([^()]*)\)|\{([^{}]*)\}|([\d.]+|\w))", r"\\sqrt{\1\2\3}"),
     (rf"(?<![\d.^_])\d{{1,3}}(?:(?:{THIN_SPACE}| )\d{{3}})+(?!\d)", lambda found: re.sub(r"\D", "", found[0])),
     (r"(?:°|\^ ?\\circ|\^ ?\{ ?\\circ ?\}|\\(?:text)?degree)(?: ?[CF]$)?|\\\$|[$€£¥]", ""),
@@ -47,6 +60,11 @@ _SET_UNIT = re.compile(
 )
 _BARE_UNIT = re.compile(rf"(?:(?<=[\d}}])|(?<=\\pi ))(?P<gap>{_GAP}*)(?P<unit>[A-Za-z][A-Za-z/. ]*){_POWER}$")
 _NOT_WORDS = {"sin", "cos", "tan", "cot", "sec", "log", "exp", "sqrt", "inf", "infinity"}
+# These words change the number before them, so they are no unit, unless the problem counts in them.
+_OPERATION = re.compile(
+    r"(?<=[\d}])(?:\\text|[\\{ ,])+"
+    r"(squared|cubed|factorial|dozen|hundred|thousand|[mb]illion|halves|thirds?|fourths?|is (?:not|wrong|incorrect))\b"
+)
 _SHORT_WORDS = {"no", "on", "up", "in", "it", "is", "to", "of"}
 
 
@@ -61,6 +79,8 @@ def same_answer(gold: str, answer: str, problem: str = "") -> bool:
         gold = wanted[1]
     if _is_words(gold):
         return _phrases(gold) == _phrases(answer)
+    if (operation := _OPERATION.search(answer)) and operation[1] not in gold + problem:
+        return False
     (gold, gold_unit), (answer, unit) = _split_unit(gold, letters=""), _split_unit(answer, letters="msghL")
     if None not in (gold_unit, unit) and gold_unit != unit:
         return False

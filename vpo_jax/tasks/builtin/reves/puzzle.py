@@ -16,9 +16,10 @@ from vpo_jax.data.fields import field, own_completion, raw_field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks import revision
 from vpo_jax.tasks.base import SingleTurnTask, draw_distinct
+from vpo_jax.tasks.builtin.marked import marked_answer
 from vpo_jax.tasks.builtin.vpr.sudoku_solver import DIGITS
 from vpo_jax.tasks.options import check_counts
-from vpo_jax.tasks.parsing import after_reasoning, last_element
+from vpo_jax.tasks.parsing import after_reasoning
 from vpo_jax.types import Record, Review, Split
 
 BLANK = "."
@@ -130,7 +131,8 @@ class Puzzle(SingleTurnTask):
                 return None
         else:
             text = after_reasoning(text)
-            digits = _SEPARATORS.sub("", last_element(text, "answer") or text)
+            text = marked_answer(text, more_lines=r"[\d \t,;|/()\[\]]*") or text
+            digits = _SEPARATORS.sub("", text).strip("*.")
         return digits if len(digits) == len(self.cells) and set(digits) <= set(DIGITS[: self.size]) else None
 
     def reward(self, record: Record, answer: str) -> Sequence[float]:

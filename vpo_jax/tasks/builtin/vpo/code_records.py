@@ -15,9 +15,10 @@ import sys
 
 from vpo_jax.data.fields import convert, field, find_key, has_field, own_completion, prompt_field, raw_field
 from vpo_jax.errors import FieldError
+from vpo_jax.tasks.builtin.question import reword
 from vpo_jax.tasks.builtin.vpo.code_assertions import against_reference, parse, read_assertions, read_check
 from vpo_jax.tasks.builtin.vpo.code_cases import identifier, read_cases, unpack
-from vpo_jax.types import Json, Record
+from vpo_jax.types import Json, Message, Record
 
 _FENCE = "Put your code in one ```python block."
 _VERL_TESTS = "reward_model.ground_truth"
@@ -63,7 +64,7 @@ def _smallest(tests: list[str | Json], count: int) -> list[str | Json]:
 
 
 def _livecodebench(record: Record) -> Json:
-    question = field(record, "question_content", str)
+    question = prompt_field(record, "question_content")
     groups = {name: unpack(raw_field(record, name), name) for name in ("public_test_cases", "private_test_cases")}
     functions, (public, private) = read_cases(record, groups)
     prepared = _from_cases(functions, private or public)
@@ -73,7 +74,7 @@ def _livecodebench(record: Record) -> Json:
 
 def _contest(record: Record) -> Json:
     """APPS and TACO, and DeepCoder."""
-    question = field(record, "problem" if has_field(record, "problem") else "question", str)
+    question = prompt_field(record, "problem" if has_field(record, "problem") else "question")
     is_deepcoder = find_key(record, "tests") in record and not has_field(record, "input_output")
     name = find_key(record, "tests" if is_deepcoder else "input_output")
     if name not in record:
@@ -115,25 +116,28 @@ def _from_cases(functions: list[str], tests: list[Json]) -> Json:
     return {"kind": "functional" if functions else "stdin", "tests": tests, "functions": functions}
 
 
-def _pose(record: Record, question: str, prepared: Record) -> str:
+def _pose(record: Record, question: str | list[Message], prepared: Record) -> str | list[Message]:
     form = "Write a Python program. It reads standard input and prints to standard output."
     if prepared["functions"]:
         form = f"Write the Python function `{prepared['functions'][0]}`."
     if starter := field(record, "starter_code", str, ""):
         form += f" Start from this:\n```python\n{starter.rstrip()}\n```"
-    return f"{question.strip()}\n\n{form}\n\n{_FENCE}"
+    return reword(question, lambda text: f"{text.strip()}\n\n{form}\n\n{_FENCE}")
 
 
 def _mbpp(record: Record) -> Json:
     # The sanitized edition has "prompt" and "test_imports" in place of "text" and "test_setup_code".
-    text = field(record, "prompt" if has_field(record, "prompt") and not has_field(record, "text") else "text", str)
+    question = prompt_field(
+        record, "prompt" if has_field(record, "prompt") and not has_field(record, "text") else "text"
+    )
     tests = [test.strip() for test in field(record, "test_list", list[str])]
     setup = "\n".join([*field(record, "test_imports", list[str], []), field(record, "test_setup_code", str, "")])
     prepared = read_assertions(tests, "test_list", setup, field(record, "test", str, ""))
     shown = prepared["tests"][0]
+    request = f"Your Python code must pass tests like this one:\n{shown}\n\n{_FENCE}"
     return {
         **prepared,
-        "prompt": f"{text.strip()}\n\nYour Python code must pass tests like this one:\n{shown}\n\n{_FENCE}",
+        "prompt": reword(question, lambda text: f"{text.strip()}\n\n{request}"),
         "public_tests": [shown],
         "solution": field(record, "code", str, ""),
     }

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from vpo_jax.data.fields import field, own_completion, raw_field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.tasks.builtin.marked import marked_answer
 from vpo_jax.tasks.builtin.vpo.maze_generator import (
     CELLS,
     DECOY,
@@ -26,7 +27,7 @@ from vpo_jax.tasks.builtin.vpo.maze_generator import (
     generate,
 )
 from vpo_jax.tasks.options import check_counts
-from vpo_jax.tasks.parsing import after_reasoning, last_element
+from vpo_jax.tasks.parsing import after_reasoning
 from vpo_jax.types import Record, Review, Split
 
 __all__ = ["DECOY", "DIAMOND", "EXIT", "FLOOR", "GOLD", "LAVA", "START", "WALL", "Maze", "walk"]
@@ -88,9 +89,8 @@ class Maze(SingleTurnTask):
     def parse(self, record: Record, text: str) -> str | None:
         """The moves that get played. Any past the budget or the exit are left out, so they make no route distinct."""
         text = after_reasoning(text)
-        tags = sorted(("route", "route_1", "answer"), key=lambda tag: -text.rfind(f"</{tag}>"))
-        text = next((inner for tag in tags if (inner := last_element(text, tag)) is not None), text)
-        moves = [move.upper() for move in _MOVE.findall(text)]
+        marked = marked_answer(text, ("route", "route_1", "answer"), more_lines=rf"[^A-Za-z\n]*+(?i:{_MOVE.pattern}).*")
+        moves = [move.upper() for move in _MOVE.findall(text if marked is None else marked)]
         return " ".join(moves[: len(walk(record, " ".join(moves))) - 1]) or None
 
     def reward(self, record: Record, answer: str) -> Sequence[float]:

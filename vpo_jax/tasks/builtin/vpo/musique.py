@@ -5,12 +5,14 @@ import random
 import re
 from collections.abc import Sequence
 
-from vpo_jax.data.fields import field, own_completion
+from vpo_jax.data.fields import field, own_completion, prompt_field
 from vpo_jax.errors import FieldError
 from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.tasks.builtin.marked import marked_answer
+from vpo_jax.tasks.builtin.question import reword
 from vpo_jax.tasks.parsing import after_reasoning, last_element, multiset_f1, normalize
 from vpo_jax.tasks.records import read_records, shuffled
-from vpo_jax.types import Json, Record, Split
+from vpo_jax.types import Json, Message, Record, Split
 
 _HUB_ID = "dgslibisey/MuSiQue"
 _MAX_HOPS = 4
@@ -31,7 +33,7 @@ class Musique(SingleTurnTask):
         return (1 / 7, 1 / 7, 1 / 7, 1 / 7, 3 / 7)
 
     def prepare(self, record: Record) -> Record:
-        question = field(record, "question", str)
+        question = prompt_field(record, "question")
         lists = {name: field(record, name, list[Json]) for name in ("paragraphs", "question_decomposition")}
         paragraphs = [
             {
@@ -65,19 +67,22 @@ class Musique(SingleTurnTask):
         by_hops = ([record for record in held_out if len(_support(record)) == hops] for hops in (2, 3, 4))
         return [record for group in by_hops for record in shuffled(group, seed=42)[:_TEST_QUESTIONS_PER_HOP_COUNT]]
 
-    def prompt(self, record: Record) -> str:
+    def prompt(self, record: Record) -> str | list[Message]:
+        return reword(record["question"], lambda question: self._pose(record, question))
+
+    def _pose(self, record: Record, question: str) -> str:
         if self.small:
-            return " ".join([*(f"{p['idx']} {p['title']}" for p in record["paragraphs"]), record["question"]])
+            return " ".join([*(f"{p['idx']} {p['title']}" for p in record["paragraphs"]), question])
         paragraphs = "\n".join(f"[{p['idx']}] {p['title']}: {p['paragraph_text']}" for p in record["paragraphs"])
         return (
-            f"Read the paragraphs, then answer the question.\n\n{paragraphs}\n\nQuestion: {record['question']}\n\n"
+            f"Read the paragraphs, then answer the question.\n\n{paragraphs}\n\nQuestion: {question}\n\n"
             f"Cite the paragraphs that you used (at most {_MAX_HOPS}), then answer in a few words, in this format:\n"
             "<support>number, number</support> <answer>words</answer>"
         )
 
     def parse(self, record: Record, text: str) -> str | None:
         text = after_reasoning(text)
-        answer = last_element(text, "answer")
+        answer = marked_answer(text)
         if not answer:
             return None
         # Indices stay text: `int` refuses thousands of digits.

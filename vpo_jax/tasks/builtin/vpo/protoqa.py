@@ -4,10 +4,12 @@ import dataclasses
 import random
 from collections.abc import Sequence
 
-from vpo_jax.data.fields import field, has_field, own_completion, raw_field
+from vpo_jax.data.fields import field, has_field, own_completion, prompt_field, raw_field
 from vpo_jax.errors import FieldError
 from vpo_jax.tasks.base import SingleTurnTask
-from vpo_jax.tasks.parsing import after_reasoning, last_element
+from vpo_jax.tasks.builtin.marked import marked_answer
+from vpo_jax.tasks.builtin.question import question_text, reword
+from vpo_jax.tasks.parsing import after_reasoning
 from vpo_jax.types import Json, Message, Record
 
 _MAX_CHARACTERS = 50  # of an answer, as in the official evaluator
@@ -32,20 +34,19 @@ class ProtoQA(SingleTurnTask):
 
     def prepare(self, record: Record) -> Record:
         given = raw_field(record, "question")
-        is_plain = isinstance(given, str) and not given.lstrip().startswith("{")  # A CSV cell holds JSON as text.
-        question = field(record, "question" if is_plain else "question.original", str)
+        nested = isinstance(given, dict) or str(given).lstrip().startswith("{")  # A CSV cell holds JSON as text.
+        question = field(record, "question.original", str) if nested else prompt_field(record, "question")
         choices = field(record, "choices", list[str], [])
         return {"question": question, "clusters": _clusters(record), "choices": choices, **own_completion(record)}
 
     def prompt(self, record: Record) -> str | list[Message]:
         if self.small:
-            return " ".join([record["question"], *record["choices"]])
+            return " ".join([question_text(record["question"]), *record["choices"]])
         listed = "".join(f"{_BULLET}{choice}\n" for choice in record["choices"])
         how = "with one of the choices" if listed else "as many people would, in one to three words"
-        return [
-            {"role": "system", "content": f"Answer {how}."},
-            {"role": "user", "content": f"{listed}\n{record['question']}".strip()},
-        ]
+        asked = reword(record["question"], lambda question: f"{listed}\n{question}".strip())
+        chat = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+        return chat if chat[0]["role"] == "system" else [{"role": "system", "content": f"Answer {how}."}, *chat]
 
     def ask_for_several(self, count: int) -> str:
         if self.small:
@@ -53,9 +54,9 @@ class ProtoQA(SingleTurnTask):
         return f"Give {count} different answers, from <{self.tag}_1>...</{self.tag}_1> on."
 
     def parse(self, record: Record, text: str) -> str | None:
-        """The first line, without a bullet. Punctuation at its ends is dropped, unless people wrote it too."""
+        """The marked answer or the first line, less a bullet and punctuation at its ends that people did not write."""
         text = after_reasoning(text)
-        answer = _spelling((last_element(text, self.tag) or text).strip().partition("\n")[0].removeprefix(_BULLET))
+        answer = _spelling((marked_answer(text) or text).strip().partition("\n")[0].removeprefix(_BULLET))
         return (answer if any(self.reward(record, answer)) else answer.strip(" .,;:!?\"'*")) or None
 
     def reward(self, record: Record, answer: str) -> Sequence[float]:

@@ -11,13 +11,12 @@ from typing import NamedTuple
 from vpo_jax.data.fields import field, own_completion, prompt_field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.base import SingleTurnTask
-from vpo_jax.tasks.parsing import after_reasoning, multiset_f1, normalize, split_reasoning
+from vpo_jax.tasks.parsing import after_reasoning, elements, multiset_f1, normalize, split_reasoning, unquoted
 from vpo_jax.types import Json, Message, Record, Split
 
 _GOLD = "reward_model.ground_truth"
 _MAX_DEPTH = 32  # far under the recursion limit, so that whatever parses can also be written and compared
 _SEPARATOR = re.compile(r"[\s,]*")
-_ELEMENT = re.compile(r"<tool_call>((?:(?!</?tool_call>).)*+)</tool_call>", re.DOTALL)
 _NUMBER_IN_TEXT = re.compile(r"((?:(?<![\w.])-)?(?:[0-9]+(?:,[0-9]{3}\b)*(?:\.[0-9]+)*|(?<![\w.])\.[0-9]+))")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,99})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 
@@ -39,7 +38,7 @@ class Tool(SingleTurnTask):
 
     def prepare(self, record: Record) -> Record:
         prompt, gold = prompt_field(record, "prompt"), field(record, _GOLD, str)
-        if "<tool_call>" in after_reasoning(gold) and not _read_calls(after_reasoning(gold)):
+        if "<tool_call>" in unquoted(after_reasoning(gold)) and not _read_calls(after_reasoning(gold)):
             raise FieldError(_GOLD, 'has a <tool_call> that does not parse. Write {"name": ..., "parameters": {...}}.')
         return {"prompt": prompt, "reward_model": {"ground_truth": gold}, **own_completion(record)}
 
@@ -96,7 +95,7 @@ def _read_json(body: str) -> Iterator[object]:
 def _read_calls(text: str) -> list[_Call]:
     """The calls in all the <tool_call> elements."""
     calls = []
-    for value in (value for body in _ELEMENT.findall(text) for value in _read_json(body)):
+    for value in (value for start, end in elements(text, "tool_call") for value in _read_json(text[start:end])):
         if isinstance(value, dict) and isinstance(value.get("name"), str) and _is_shallow(value, _MAX_DEPTH):
             arguments = value.get("parameters", value.get("arguments"))
             calls.append(

@@ -82,7 +82,7 @@ def _read_text(path: str | Path) -> str:
         with Path(path).expanduser().open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
         if len(raw) <= _MAX_BYTES:
-            return re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
+            return re.sub(r"\r\n?", "\n", raw.decode("utf-8-sig"))
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path of the protocol.") from None
     except UnicodeError:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from vpo_jax.tasks.builtin.marked import marked_answer
 from vpo_jax.tasks.builtin.vprm.protocol import Protocol, canonical
 from vpo_jax.tasks.parsing import last_element, split_reasoning
 
@@ -30,7 +31,8 @@ def read_trace(protocol: Protocol, text: str) -> Trace:
         fresh = not name or name not in (earlier for earlier, _ in written[:i])
         named.append(fresh and name == canonical(step.name))
         labels.append(protocol.choose(label, step.labels) if fresh else None)
-    answer = last_element(rest, "answer") or ""
+    # Where steps stand outside the reasoning, an `Answer:` line is a step's label.
+    answer = (last_element(rest, "answer") if _read_steps(rest) else marked_answer(rest)) or ""
     key, colon, value = answer.partition(":")
     keyed = colon and canonical(key) == canonical(protocol.answer_key)
     return Trace(named, labels, protocol.choose(value if keyed else answer, protocol.verdicts))
