@@ -104,7 +104,7 @@ def test_messages_past_the_context_are_left_out_with_a_warning(chat, caplog):
     ("record", "error"),
     [
         ({"messages": AGENT[:1]}, "no assistant message"),
-        ({"messages": [AGENT[0], {"role": "gpt", "content": "a"}, *AGENT]}, "role 'gpt'"),
+        ({"messages": [AGENT[0], {"role": "robot", "content": "a"}, *AGENT]}, "role 'robot'"),
         ({"question": "?"}, "pass --task"),
     ],
 )

@@ -1,20 +1,27 @@
 import datetime
 import json
+import string
 
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 import pytest
 import tokenizers
+import transformers
 
-from tests.sampling.chat_models import AGENT, CALL, FAMILIES, TAGS, TOOLS, chat_of, write_tokenizer
+from tests.sampling.chat_models import AGENT, FAMILIES, HERMES, TAGS, TOOLS, chat_of, write_tokenizer
 from tests.support import SMOL
 from vpo_jax.data.messages import as_messages
 from vpo_jax.errors import UserError, warn_once
-from vpo_jax.model.hugging_face import find_model
-from vpo_jax.sampling.chat import Chat
+from vpo_jax.model.hugging_face import copy_description, find_model
+from vpo_jax.sampling.chat import Chat, write_stop_ids
+from vpo_jax.tasks.calls import Call, read_calls
 
 ASK = AGENT[:1]
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -68,12 +75,88 @@ def test_a_templates_date_is_not_the_clocks(chats):
     assert "It is 26 Jul 2024." in chats["llama"].tokenizer.decode(ours(chats["llama"], ASK))
 
 
-def test_what_a_template_leaves_out_is_said(chats, caplog):
-    ours(chats["distill"], [*AGENT[:3], said("critic", "Hm.")], TOOLS)
-    assert [part in caplog.text for part in ("no place for tools", "role 'critic'")] == [True] * 2
-    quoted = {**CALL, "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
-    ours(chats["qwen"], [*ASK, {"role": "assistant", "tool_calls": [quoted]}])
-    assert "Give an object" in caplog.messages[-1]
+def test_no_message_is_left_out(chats):
+    chat, brief = chats["distill"], said("system", "Be brief.")
+    joined = said("user", f"Be brief.\n\n{ASK[0]['content']}")
+    assert ours(chat, [brief, *ASK]) == theirs(chat, [joined], add_generation_prompt=True)
+    for message in (said("critic", "Hm."), brief):
+        with pytest.raises(UserError, match=f"leaves out message 1 .* role '{message['role']}'"):
+            ours(chat, [*ASK, message])
+        with pytest.raises(UserError, match="leaves out message 1"):
+            shown(chat, [*ASK, message, AGENT[3]])
+
+
+@pytest.mark.parametrize("written", ["arguments | tojson", "arguments", "arguments + ''"])
+@pytest.mark.parametrize("stored", [dict, json.dumps])
+def test_arguments_are_taught_as_json_whether_a_template_takes_an_object_or_text(tmp_path, written, stored):
+    chat = with_template(tmp_path, HERMES.replace("arguments | tojson", written))
+    call = {"function": {"name": "weather", "arguments": stored({"city": "Oslo"})}}
+    ((_, reply),) = shown(chat, [*ASK, {"role": "assistant", "tool_calls": [call]}], TOOLS)
+    assert read_calls(chat.reply_text(reply), chat.call_format) == ("", [Call("weather", {"city": "Oslo"})])
+
+
+def with_template(folder, template, **config):
+    (write_tokenizer(folder, "hermes", **config) / "chat_template.jinja").write_text(template)
+    return Chat.load(folder)
+
+
+def test_named_templates_are_chosen_as_transformers_chooses_also_in_a_copy(tmp_path):
+    (named := tmp_path / "model/additional_chat_templates").mkdir(parents=True)
+    (named / "tool_use.jinja").write_text("With tools: " + HERMES)
+    original = with_template(named.parent, CHATML)
+    copy_description(named.parent, tmp_path / "copy")
+    chat = Chat.load(tmp_path / "copy")
+    for messages, tools in [(ASK, None), (ASK, TOOLS), ([*ASK, {**AGENT[1], "content": ""}, AGENT[2]], TOOLS)]:
+        assert ours(chat, messages, tools) == theirs(original, messages, tools=tools, add_generation_prompt=True)
+    assert '"city": "Oslo"' in chat.reply_text(shown(chat, AGENT)[0][1])  # The default has no place for a call.
+
+
+def test_a_template_in_chat_template_json_is_used_if_there_is_no_other(tmp_path):
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": HERMES}))
+    other = with_template(tmp_path, "Other: " + CHATML)
+    assert other.tokenizer.decode(ours(other, ASK)).startswith("Other: ")
+    (tmp_path / "chat_template.jinja").unlink()
+    expected = theirs(other, ASK, tools=TOOLS, chat_template=HERMES, add_generation_prompt=True)
+    assert ours(Chat.load(tmp_path), ASK, TOOLS) == expected
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_reply_ends_as_the_template_ends_it_whatever_the_models_end_token_is(tmp_path, listed):
+    vocabulary = with_template(tmp_path, CHATML).tokenizer.get_vocab()
+    end, own = vocabulary["<|im_end|>"], vocabulary["<|pad|>"]
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": [own, end] if listed else own}))
+    chat, messages = with_template(tmp_path, CHATML, eos_token="<|pad|>"), [*ASK, AGENT[3]]
+    ((context, reply),) = shown(chat, messages)
+    assert chat.stop_ids == (end, own) and chat.reply_text(reply) == "It is."
+    assert reply.tolist() == chat.reply_ids("It is.").tolist()
+    grown = [*context, *reply, *chat.bridge_ids(reply, "Why?")]
+    assert grown == theirs(chat, [*messages, said("user", "Why?")], add_generation_prompt=True)
+    write_stop_ids(tmp_path)
+    assert (tmp_path / "generation_config.json").exists() != listed
+    assert listed or transformers.GenerationConfig.from_pretrained(tmp_path).eos_token_id == [end, own]
+
+
+def test_the_end_of_a_turn_is_not_taught_where_it_is_plain_text(tmp_path):
+    chat = with_template(tmp_path, CHATML.replace("<|im_end|>", " [END]"))
+    ((_, reply),) = shown(chat, [*ASK, AGENT[3]])
+    assert reply.tolist() == chat.reply_ids("It is.").tolist()
+
+
+def test_a_quoted_tag_at_which_a_template_cuts_the_text_is_taught_whole(chats):
+    text = "Close it with `</think>`, always."
+    ((_, reply),) = shown(chats["distill"], [*ASK, said("assistant", text)])
+    assert chats["distill"].reply_text(reply) == text
+
+
+def test_a_character_that_the_vocabulary_lacks_is_refused(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({x: i for i, x in enumerate(string.printable)}, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(tmp_path)
+    chat = Chat.load(tmp_path)
+    assert chat.tokenizer.decode(ours(chat, "6 / 2")) == "6 / 2\n\n"
+    for use in (lambda x: ours(chat, x), chat.reply_ids, lambda x: shown(chat, [*ASK, said("assistant", x)])):
+        with pytest.raises(UserError, match="no token for '÷'"):
+            use("6 ÷ 2")
 
 
 def test_what_a_template_lacks_for_tools_is_written_as_text_in_its_own_roles(chats):
@@ -135,6 +218,7 @@ def test_no_text_anywhere_adds_a_control_token(chats, family, data):
     ]
     if family == "distill":  # Its template has no tools.
         messages, tools = chat._template.tool_support.adapt(as_messages(messages, "prompt", tools)), None
+        messages[:2] = [said("user", "\n\n".join(x["content"] for x in messages[:2]))]  # nor a system message
     assert chat.tokenizer.decode(ids) == chat.tokenizer.decode(
         theirs(chat, messages, tools=tools, add_generation_prompt=True)
     )

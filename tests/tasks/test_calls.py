@@ -3,6 +3,7 @@ import hypothesis.strategies as st
 import pytest
 
 from vpo_jax.tasks.calls import Call, before_calls, read_calls, write_calls
+from vpo_jax.tasks.parsing import after_reasoning
 
 FORMATS = pytest.mark.parametrize("form", ["hermes", "json", "xml"])
 TYPES = {"text": "string", "count": "integer", "flag": "boolean", "items": "array"}
@@ -87,3 +88,46 @@ def test_any_text_is_read_and_what_was_shown_of_it_is_never_taken_back(form, dat
     text = "".join(data.draw(st.lists(PIECES | st.sampled_from([written(form, {"count": 1}), "<|python_tag|>"]))))
     content, _ = read_calls(text, form, [{"name": "f", "parameters": {"properties": {"count": 3}}}])
     assert all(content.startswith(before_calls(text[:end], form)) for end in range(len(text) + 1))
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a </parameter> b",
+        "grep '<parameter=x>' f",
+        "'</parameter></function></tool_call>'",
+        "<think>a</think> or <think>",
+        "```python\nit's open",
+        f"Write this:\n{written('xml', {'text': 'a', 'count': 1})}\nand wait.",
+        f"Write this: {written('hermes', {'text': 'a'})}",
+    ],
+)
+@pytest.mark.parametrize("thought", ["", "<think>Hm.</think>"])
+def test_tags_within_an_argument_are_its_text(form, text, thought):
+    arguments = [{"text": text, "count": 1}, {"count": 2, "text": text}]
+    _, calls = read_calls(after_reasoning(thought + written(form, *arguments)), form, TOOLS)
+    assert calls == [Call("f", x) for x in arguments]
+
+
+@pytest.mark.parametrize("form", ["hermes", "xml"])
+def test_a_call_that_is_quoted_or_in_code_is_text(form):
+    for text in ("Calls go in `<tool_call>`.", 'I wrote "<tool_call>".', f"Like so:\n```\n{written(form, {})}\n```"):
+        assert read_calls(text, form) == (text, [])
+        assert read_calls(written(form, {"x": 1}, content=text), form)[1] == [Call("f", {"x": 1})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"type": ["string", "number"]}, "NaN", "NaN"),
+        ({"oneOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"type": "string", "description": "or null"}, '"null"', '"null"'),
+        ({"anyOf": [{"$ref": "#/$defs/Point"}, {"type": "null"}]}, '{"x": 1}', {"x": 1}),
+        ({}, "{1, 2}", "{1, 2}"),
+    ],
+)
+def test_a_value_without_quotes_gets_the_type_of_its_schema(schema, text, value):
+    tools = [{"name": "f", "parameters": {"properties": {"x": schema}}}]
+    assert read_calls(written("xml", {"x": text}), "xml", tools)[1] == [Call("f", {"x": value})]

@@ -1,9 +1,10 @@
 """Reading typed fields out of a record, whichever file format it came from."""
 
+import re
 import reprlib
 from typing import TypeVar, overload
 
-from vpo_jax.data.messages import Demonstration, holds_messages, read_messages, read_tools
+from vpo_jax.data.messages import Demonstration, holds_messages, is_padded, read_messages, read_tools
 from vpo_jax.data.values import convert as convert
 from vpo_jax.errors import FieldError, warn_once
 from vpo_jax.types import Json, Message, Record
@@ -13,6 +14,7 @@ Default = TypeVar("Default")
 
 _REQUIRED = object()
 _CHATS = "messages", "conversations", "conversation"
+_SCHEMA = re.compile(r"""["'](function|parameters)["']\s*:\s*\{""")
 
 
 @overload
@@ -74,7 +76,7 @@ def prompt_field(record: Record, *names: str) -> str | list[Message]:
         others = " or ".join(map(repr, names[1:]))
         raise FieldError(names[0], f"(or {others}) is missing. Add it, or rename one of these: {_list_keys(record)}.")
     name = next((name for name in present if has_field(record, name)), (present or names)[0])
-    return read_messages(record[name], name) if holds_messages(record.get(name)) else field(record, name, str)
+    return _messages(record, name) if holds_messages(record.get(name)) else field(record, name, str)
 
 
 def chat_name(record: Record) -> str:
@@ -86,7 +88,7 @@ def own_chat(record: Record) -> list[Message]:
     """The record's whole chat, or []. ShareGPT's layout keeps the system message in a field beside it."""
     if not (name := chat_name(record)):
         return []
-    messages = read_messages(record[name], name)
+    messages = _messages(record, name)
     if messages[0]["role"] != "system" and (system := field(record, "system", str, "")):
         tools = {"tools": messages[0].pop("tools")} if "tools" in messages[0] else {}
         return [{"role": "system", "content": system, **tools}, *messages]
@@ -114,11 +116,22 @@ def own_completion(record: Record) -> dict[str, str]:
 
 def own_tools(record: Record) -> list[Json]:
     """The tools that a record offers to the policy. A field of that name may also hold something else."""
-    try:
-        return read_tools(raw_field(record, "tools"), "tools") if has_field(record, "tools") else []
-    except FieldError:
-        warn_once("The records' field 'tools' is no list of function schemas, so the chat template does not get it.")
+    name = "functions" if chat_name(record) and not has_field(record, "tools") else "tools"  # OpenAI's older name
+    if not has_field(record, name):
         return []
+    given, chats = raw_field(record, name), (raw_field(record, key) for key in (*_CHATS, "prompt", "completion"))
+    try:
+        return read_tools(given, name, padded=any(isinstance(x, list) and x[1:] and is_padded(x) for x in chats))
+    except FieldError as error:
+        if _SCHEMA.search(str(given)):  # These are meant as schemas, and the chat would make no sense without them.
+            fix = f"If the prompt already describes the tools, give the field {name!r} another name."
+            raise FieldError(error.field, f"{error.problem} {fix}") from None
+        warn_once(f"The records' field {name!r} is no list of function schemas, so the chat template does not get it.")
+        return []
+
+
+def _messages(record: Record, name: str) -> list[Message]:
+    return read_messages(record[name], name, own_tools(record))
 
 
 def _answer_start(chat: list[Message], name: str) -> int:

@@ -4,6 +4,7 @@ A message that has been read has a `role` and a `content`, both text, and any of
 know. The first message of a chat also carries the chat's `tools`, so that they go wherever the messages go.
 """
 
+import contextlib
 import json
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,7 @@ _OTHER_NAMES = {
 }
 _TEXTS = "name", "tool_call_id", "reasoning_content", "reasoning", "thinking"
 _TEXT_PARTS = "text", "input_text", "output_text"
-_UNREAD = {"function_call": "Write it as `tool_calls`.", "audio": "Only text is read.", "images": "Only text is read."}
+_UNREAD = "audio", "images"
 
 
 class Demonstration(str):
@@ -39,6 +40,10 @@ class Demonstration(str):
         taught = [i for i, message in enumerate(messages) if is_taught(message)]
         if not taught:
             raise FieldError(name, "has no assistant message to learn from. Add one, or remove the record.")
+        for function in (call.get("function", call) for i in taught for call in messages[i].get("tool_calls", ())):
+            if not isinstance(arguments := function["arguments"], dict):
+                problem = f"calls {function['name']} with the arguments {reprlib.repr(arguments)}"
+                raise FieldError(name, f"{problem}, which are no JSON object. Correct them, or remove the record.")
         demonstration = cls(messages[taught[-1]]["content"])
         demonstration.messages = list(messages[: taught[-1] + 1])
         return demonstration
@@ -56,20 +61,41 @@ class ToolResults(str):
         return results
 
 
-def read_messages(value: object, name: str) -> list[Message]:
-    """Messages as transformers and the chat-completions API take them, or their JSON text. Errors speak of `name`."""
-    messages = [_read_message(x, f"{name}.{i}") for i, x in enumerate(convert(value, list[Json], name))]
+def read_messages(value: object, name: str, tools: Sequence[Json] = ()) -> list[Message]:
+    """Messages as transformers, the chat-completions API or ShareGPT has them, or their JSON text.
+
+    Errors speak of `name`. The schemas of the `tools` tell which of a call's nulls are no padding.
+    """
+    schemas = {x["name"]: x.get("parameters") for x in map(_function_of, tools)} if is_padded(value) else None
+    messages = [_read_message(x, f"{name}.{i}", schemas) for i, x in enumerate(convert(value, list[Json], name))]
     if not messages:
         raise FieldError(name, "has no messages. Add one, or remove the record.")
     return messages
 
 
-def read_tools(value: object, name: str) -> list[Json]:
-    """The JSON schemas of tools, each either bare or under "function"."""
-    tools = [_without_padding(tool) for tool in convert(value, list[Json], name)]
+def read_tools(value: object, name: str, *, padded: bool = False) -> list[Json]:
+    """The JSON schemas of tools, each either bare or under "function".
+
+    A null `default` is a value, unless the record is known to be `padded`, or other nulls show that it is.
+    """
+    given = convert(value, list[Json], name)
+    tools: list[Json] = _schema_without_nulls(given, keep=("default", "const"))
+    if tools != given or (padded and not isinstance(value, str)):
+        tools = _schema_without_nulls(given, keep=())
     for i, tool in enumerate(tools):
         _check_function(tool, f"{name}.{i}")
     return tools
+
+
+def is_padded(messages: object) -> bool:
+    """Whether messages have the shape of a column of Arrow's, as parquet files and `datasets` give them.
+
+    Arrow gives each object every key that any object in its place has, at any depth, and fills the gaps with nulls.
+    """
+    if not isinstance(messages, list | tuple) or not all(isinstance(x, Mapping) for x in messages):
+        return False
+    alike = len({frozenset(x) for x in messages}) == 1
+    return alike and (len(messages) == 1 or any(x is None for message in messages for x in message.values()))
 
 
 def holds_messages(value: object) -> bool:
@@ -118,32 +144,47 @@ def _is_message(item: object) -> bool:
     return isinstance(item, Mapping) and ("role" in item or {"from", "value"} <= item.keys())
 
 
-def _read_message(given: Json, name: str) -> Message:
+def _read_message(given: Json, name: str, schemas: Json | None) -> Message:
     given = _filled(given)
     given = {ours: given[key] for key, ours in (("from", "role"), ("value", "content")) if key in given} | given
     if "role" not in given:
         raise FieldError(f"{name}.role", 'is missing. Write a message as {"role": "user", "content": "..."}.')
-    for key, remedy in _UNREAD.items():
+    for key in _UNREAD:
         if given.get(key):
-            raise FieldError(f"{name}.{key}", f"is not supported. {remedy}")
+            raise FieldError(f"{name}.{key}", "is not supported. Only text is read.")
     role = convert(given["role"], str, f"{name}.role")
     folded = role.strip().lower()
     role = folded if folded in _ROLES else _OTHER_NAMES.get(folded, role)  # A template may know others.
     if folded in _CALLERS:
         given |= _calls_in(given.get("content"), f"{name}.content")
+    elif given.get("function_call"):  # OpenAI's older form
+        given.setdefault("tool_calls", [{"type": "function", "function": given["function_call"]}])
     calls = convert(given.get("tool_calls") or [], list[Json], f"{name}.tool_calls")
     content = _read_content(given.get("content", "" if calls else None), role, f"{name}.content")
     message: Message = {"role": role, "content": content}
     message |= {key: convert(given[key], str, f"{name}.{key}") for key in _TEXTS if key in given}
     if calls:  # Some templates ask only whether the key is there.
-        message["tool_calls"] = [_filled(call) for call in calls]
-        for i, call in enumerate(message["tool_calls"]):
-            _check_function(call, f"{name}.tool_calls.{i}")
+        message["tool_calls"] = [_read_call(call, f"{name}.tool_calls.{i}", schemas) for i, call in enumerate(calls)]
     if given.get("tools"):
         message["tools"] = read_tools(given["tools"], f"{name}.tools")
     if "weight" in given and not convert(given["weight"], float, f"{name}.weight"):
         message["weight"] = 0
     return message
+
+
+def _read_call(given: Json, name: str, schemas: Json | None) -> Json:
+    """Its arguments become an object, as templates expect. Text that spells none stays text."""
+    _check_function(call := _filled(given), name)
+    function = _filled(_function_of(call))
+    arguments = function.pop("arguments" if "arguments" in function else "parameters", {})
+    if isinstance(arguments, str):
+        with contextlib.suppress(FieldError):
+            arguments = convert(arguments.strip() or "{}", dict, name)
+        _as_json(arguments, name)
+    elif schemas is not None:
+        arguments = _without_padding(arguments, schemas.get(function["name"]))
+    function["arguments"] = arguments
+    return call | {"function": function} if "function" in call else function
 
 
 def _calls_in(content: object, name: str) -> Json:
@@ -154,7 +195,7 @@ def _calls_in(content: object, name: str) -> Json:
         thought += end
     one = isinstance(content, Mapping) or (isinstance(content, str) and not content.lstrip().startswith("["))
     calls = [convert(content, dict, name)] if one else convert(content, list[Json], name)
-    return {"content": thought, "tool_calls": [{"type": "function", "function": x.get("function", x)} for x in calls]}
+    return {"content": thought, "tool_calls": [{"type": "function", "function": _function_of(x)} for x in calls]}
 
 
 def _read_content(content: object, role: str, name: str) -> str:
@@ -175,8 +216,12 @@ def _read_part(part: object, name: str) -> str:
     return convert(part.get("text"), str, f"{name}.text")
 
 
+def _function_of(item: Json) -> Value:
+    return item.get("function") or item
+
+
 def _check_function(item: Json, name: str) -> None:
-    function = item.get("function", item)
+    function = _function_of(item)
     if not isinstance(function, Mapping) or not (isinstance(function.get("name"), str) and function["name"]):
         raise FieldError(name, 'names no function. Write it as {"type": "function", "function": {"name": ...}}.')
     _as_json(item, name)
@@ -191,12 +236,22 @@ def _as_json(value: object, name: str) -> str:
 
 
 def _filled(item: Mapping[str, Value]) -> Json:
-    """Less its nulls: Arrow gives each object of a column every key that any of them has."""
     return {key: value for key, value in item.items() if value is not None}
 
 
-def _without_padding(schema: Value) -> Value:
-    """A schema less its nulls, at any depth, but for those that are values."""
+def _without_padding(value: Value, schema: Value) -> Value:
+    """Arguments as they were before Arrow added nulls, and made floats of integers that share a place with floats."""
+    schema = schema if isinstance(schema, Mapping) else {}
+    if isinstance(value, list):
+        return [_without_padding(x, schema.get("items")) for x in value]
+    if isinstance(value, Mapping):
+        required = names if isinstance(names := schema.get("required"), list) else []
+        properties = found if isinstance(found := schema.get("properties"), Mapping) else {}
+        return {k: _without_padding(x, properties.get(k)) for k, x in value.items() if x is not None or k in required}
+    return int(value) if schema.get("type") == "integer" and isinstance(value, float) and value.is_integer() else value
+
+
+def _schema_without_nulls(schema: Value, keep: Sequence[str]) -> Value:
     if not isinstance(schema, Mapping):
-        return [_without_padding(x) for x in schema] if isinstance(schema, list) else schema
-    return {key: _without_padding(x) for key, x in schema.items() if x is not None or key in ("default", "const")}
+        return [_schema_without_nulls(x, keep) for x in schema] if isinstance(schema, list) else schema
+    return {key: _schema_without_nulls(x, keep) for key, x in schema.items() if x is not None or key in keep}

@@ -17,7 +17,8 @@ import jinja2
 import tokenizers
 
 from vpo_jax.errors import UserError, warn_once
-from vpo_jax.sampling.tool_support import ToolSupport
+from vpo_jax.sampling.tokenizer import lacking_characters
+from vpo_jax.sampling.tool_support import TRIAL_TOOLS, ToolSupport
 from vpo_jax.types import Message, Value
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 # What follows the last message: the start of a reply, nothing so that the message can be continued, or its end.
 Ending = Literal["reply", "open", "closed"]
 
+PLACEHOLDER = "@reply@"
 _MARK = "\ufdd0\ufdef"  # Unicode sets these aside for a program's own use.
 _ROLES = "system", "user", "assistant"
 _THINK = {"<think>", "</think>"}
@@ -46,7 +48,26 @@ class Template:
 
     def render(self, messages: Sequence[Message], ending: Ending) -> str:
         marked = [self.marked(message, message["role"]) for message in messages]
-        return self._render(self.tool_support.adapt(marked) if any(map(_has_tools, marked)) else marked, ending)
+        if any(map(_has_tools, marked)):
+            marked = (self.tool_support if marked[0].get("tools") else self._support_without_tools).adapt(marked)
+        if [x["role"] for x in marked[:2]] == ["system", "user"] and self._drops_system:
+            system, user, *rest = marked
+            marked = [
+                system | user | {"content": "\n\n".join(filter(None, [system["content"], user["content"]]))},
+                *rest,
+            ]
+        return self._render(marked, ending)
+
+    @functools.cached_property
+    def closings(self) -> dict[bool, str]:
+        """What the template writes after the text of the assistant's last message, by whether the chat has tools."""
+        closings = {False: "", True: ""}
+        for tools in closings:
+            asked: Message = {"role": "user", "content": "?", "tools": TRIAL_TOOLS * tools}
+            with contextlib.suppress(UserError):
+                text = self._render([asked, {"role": "assistant", "content": PLACEHOLDER}], "closed")
+                closings[tools] = text.partition(PLACEHOLDER)[2]
+        return closings
 
     @functools.cached_property
     def tool_support(self) -> ToolSupport:
@@ -71,22 +92,56 @@ class Template:
         return list(backend.encode(text, add_special_tokens=False).ids)
 
     def check(self, messages: Sequence[Message]) -> None:
-        """Warns of what the template leaves out of this chat, or writes wrongly. Few templates complain."""
+        """Refuses a prompt of which the model would not see all. Few templates complain of what they leave out."""
         if any(map(_has_tools, messages)) and not self.tool_support.schemas:
             warn_once(
                 "The model's chat template has no place for tools, so they are written into the messages as text. "
                 "The model may need sft on such chats before it calls one. See docs/tools.md."
             )
-        roles = {message["role"] for message in messages if message["content"] != "?"}.difference(_ROLES, ["tool"])
-        calls = [call.get("function", call) for message in messages for call in message.get("tool_calls") or ()]
-        quoted = [json.dumps(x["arguments"], ensure_ascii=False) for x in calls if isinstance(x.get("arguments"), str)]
-        text = self.render(messages, "closed") if roles or quoted else ""
-        for role in roles:
-            with contextlib.suppress(UserError):
-                if self.render([{**x, "content": "?"} if x["role"] == role else x for x in messages], "closed") == text:
-                    warn_once(f"The model's chat template leaves out messages of the role {role!r}. Use another role.")
-        if any(arguments in text for arguments in quoted):
-            warn_once("The model's chat template quotes a tool call's `arguments` if they are text. Give an object.")
+        self.check_spelling(*messages)
+        shape = tuple((x["role"], bool(x.get("tools")), bool(x.get("tool_calls"))) for x in messages)
+        if shape in self._whole_shapes:
+            return
+        text = self.render([{**x, "content": f"@{i}@"} for i, x in enumerate(messages)], "closed")
+        for i, message in enumerate(messages):
+            if f"@{i}@" not in text and not message.get("tool_calls"):  # Llama 3 has no place for text beside a call.
+                raise UserError(
+                    f"The model's chat template leaves out message {i} of a chat, which has the role "
+                    f"{message['role']!r}. Give its text to a message of another role, or use another template."
+                )
+        self._whole_shapes.add(shape)
+
+    def check_spelling(self, *messages: Message) -> None:
+        """Refuses messages with a character that a small vocabulary would drop."""
+        text = "".join(x["content"] + str(x.get("tool_calls", "")) for x in messages) if self._lacks_characters else ""
+        if lacking := "".join(lacking_characters(self.tokenizer, text)).strip():
+            raise UserError(
+                f"The model's tokenizer has no token for {max(lacking)!r}, which would be lost from a message. "
+                "Replace that character in the data, or use another model."
+            )
+
+    @functools.cached_property
+    def _lacks_characters(self) -> bool:
+        return bool(lacking_characters(self.tokenizer))
+
+    @functools.cached_property
+    def _whole_shapes(self) -> set[tuple[tuple[str, bool, bool], ...]]:
+        """The sequences of roles, with their tools and calls, that `check` has seen the template write whole."""
+        return set()
+
+    @functools.cached_property
+    def _drops_system(self) -> bool:
+        with contextlib.suppress(UserError):  # A template that refuses a system message says so itself.
+            chat = [{"role": "system", "content": PLACEHOLDER}, {"role": "user", "content": "?"}]
+            return PLACEHOLDER not in self._render(chat, "reply")
+        return False
+
+    @functools.cached_property
+    def _support_without_tools(self) -> ToolSupport:
+        """Of several named templates, a chat that lists no tools gets the default, even if it holds calls."""
+        if not isinstance(self.tokenizer.chat_template, dict):
+            return self.tool_support
+        return ToolSupport.of(lambda messages: self._render([{**messages[0], "tools": None}, *messages[1:]], "closed"))
 
     def _render(self, messages: Sequence[Message], ending: Ending) -> str:
         if not self.tokenizer.chat_template:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import tokenizers
 
-from vpo_jax.errors import UserError, warn_once
+from vpo_jax.errors import UserError
+from vpo_jax.files import read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -36,7 +37,19 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
         raise UserError(f"Cannot load the tokenizer in {folder} ({error}). {remedy}") from error
     if not isinstance(tokenizer.backend_tokenizer.model, tokenizers.models.WordLevel):  # That keeps no spacing.
         _check(tokenizer, folder)
+    # Models with a vision tower may keep their template here, where transformers looks only for a processor's.
+    if not tokenizer.chat_template and (path := folder / "chat_template.json").exists():
+        if not isinstance(template := read_json(path).get("chat_template"), str | dict):
+            raise UserError(f'{path} holds no template. Write it as {{"chat_template": "..."}}, or remove the file.')
+        tokenizer.chat_template = template
     return tokenizer
+
+
+def lacking_characters(tokenizer: "PreTrainedTokenizerFast", text: str = _TRIAL) -> set[str]:
+    """The characters of a text that the vocabulary cannot spell. A vocabulary of whole words is not asked."""
+    if isinstance(tokenizer.backend_tokenizer.model, tokenizers.models.WordLevel):
+        return set()
+    return {x for x in set(text) - {" "} if set(_encode(tokenizer, x)) <= {tokenizer.unk_token_id}}
 
 
 def token_bytes(tokenizer: "PreTrainedTokenizerFast", token: int) -> bytes:
@@ -54,15 +67,13 @@ def token_bytes(tokenizer: "PreTrainedTokenizerFast", token: int) -> bytes:
 
 def _check(tokenizer: "PreTrainedTokenizerFast", folder: Path) -> None:
     """A small vocabulary may lack some characters, but those that it has must come back as they were."""
-    lacking = {x for x in _TRIAL if x != " " and set(_encode(tokenizer, x)) <= {tokenizer.unk_token_id}}
+    lacking = lacking_characters(tokenizer)
     text = "".join(x for x in _TRIAL if x not in lacking)
     if (back := _round_trip(tokenizer, text)) != text.lstrip(" "):
         raise UserError(
             f"The tokenizer in {folder} garbles text: {text!r} is encoded and decoded as {back!r}. "
             "Put the model's original tokenizer.json and tokenizer_config.json there, or upgrade transformers."
         )
-    if lacking:
-        warn_once(f"The tokenizer in {folder} loses some characters, such as {max(lacking)!r}.")
 
 
 def _unlimited(tokenizer: "PreTrainedTokenizerFast") -> "PreTrainedTokenizerFast":

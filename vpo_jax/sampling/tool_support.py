@@ -1,5 +1,6 @@
 """What a chat template can do with tools, found by trying it. Whatever it cannot do is written into the messages."""
 
+import copy
 import dataclasses
 import itertools
 import json
@@ -21,6 +22,7 @@ class ToolSupport:
     """The parts of a chat that a template shows."""
 
     system: bool
+    text_arguments: bool  # The template pastes a call's arguments in, so it needs their JSON text.
     schemas: bool
     calls: bool
     results: bool
@@ -38,12 +40,20 @@ class ToolSupport:
         call = {"id": _ID, "type": "function", "function": {"name": _CALL.name, "arguments": _CALL.arguments}}
         calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
         result = {"role": "tool", "name": _CALL.name, "tool_call_id": _ID, "content": "trial_result"}
-        called = text(ask, calling)
+        called, quoted, schemas = (
+            text(ask, calling),
+            text(ask, _with_text_arguments(calling)),
+            "trial_tool" in text(ask),
+        )
+        pasted = str(_CALL.arguments) in called or (schemas and not called)
+        if text_arguments := pasted and json.dumps(_CALL.arguments) in quoted:
+            calling, called = _with_text_arguments(calling), quoted
         calls = _CALL.name in called
         return cls(
             system="trial_system"
             in text({"role": "system", "content": "trial_system"}, {"role": "user", "content": "?"}),
-            schemas="trial_tool" in text(ask),
+            text_arguments=text_arguments,
+            schemas=schemas,
             calls=calls,
             results="trial_result" in text(ask, calling if calls else _with_calls_as_text(calling), result),
             call_format=_format_of(called) if calls else "hermes",
@@ -52,6 +62,8 @@ class ToolSupport:
     def adapt(self, messages: Sequence[Message]) -> list[Message]:
         """The chat with what the template would leave out as text, in the style of Hermes and Qwen."""
         chat = [x if self.calls or not x.get("tool_calls") else _with_calls_as_text(x) for x in messages]
+        if self.text_arguments:
+            chat = [_with_text_arguments(x) if x.get("tool_calls") else x for x in chat]
         if not self.results:
             runs = itertools.groupby(chat, lambda x: x["role"] == "tool")
             chat = [x for results, run in runs for x in ([_as_user_message(list(run))] if results else run)]
@@ -81,6 +93,14 @@ def _format_of(text: str) -> CallFormat | None:
 def _with_calls_as_text(message: Message) -> Message:
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": write_calls(message["content"], message["tool_calls"], "hermes")}
+
+
+def _with_text_arguments(message: Message) -> Message:
+    calls = copy.deepcopy(message["tool_calls"])
+    for function in (call.get("function", call) for call in calls):
+        if not isinstance(arguments := function.get("arguments", {}), str):
+            function["arguments"] = json.dumps(arguments, ensure_ascii=False)
+    return message | {"tool_calls": calls}
 
 
 def _as_user_message(results: Sequence[Message]) -> Message:

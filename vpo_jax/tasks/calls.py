@@ -4,12 +4,14 @@ transformers' `parse_response` needs a response template, which these models do 
 at one malformed call. In training that call has to be answered, and its neighbours run.
 """
 
+import ast
 import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from vpo_jax.tasks.parsing import unquoted
 from vpo_jax.types import Json, Value
 
 # JSON within <tool_call> tags (Qwen2, Qwen3, SmolLM), bare JSON (Llama 3), or tags for each argument (Qwen3.5).
@@ -18,10 +20,16 @@ CALL_FORMAT = "__call_format__"  # A record that has this key is posed with the 
 
 _OPEN, _CLOSE, _PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
 _SPACE, _SEPARATOR = re.compile(r"\s*"), re.compile(r"[\s;,]*")
+_BETWEEN_CALLS = re.compile(rf"{_CLOSE}\s*(?={_OPEN})")
 _ARGUMENTS = re.compile(r'"(?:parameters|arguments)"\s*:')
 _FUNCTION, _FUNCTION_END = re.compile(r"<function=([^>\n]+)>"), re.compile(r"\s*</function>")
-_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_CONSTANTS = {"True": True, "False": False, "None": None}  # as Qwen3.5's template writes them
+_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>")
+_PARAMETER_TAG = re.compile(r"<parameter=|(?P<closes></parameter>)(?=(?P<last>\s*(?:<parameter=|</function>))|)")
+_PYTHON_VALUE = re.compile(r"\s*(?:[\[{]|(?:True|False|None)\s*$)")  # as some of Qwen's templates write values
+_TYPES = {
+    **{"string": (str,), "integer": (int,), "number": (int, float), "boolean": (bool,)},
+    **{"array": (list,), "object": (dict,), "null": (type(None),)},
+}
 
 
 class Call(NamedTuple):
@@ -60,22 +68,22 @@ def write_calls(content: str, calls: Sequence[Json], form: CallFormat) -> str:
 
 def _write(function: Json, form: CallFormat) -> str:
     name, arguments = function["name"], function.get("arguments") or {}
-    if isinstance(arguments, str):  # as the chat-completions API holds them
-        with contextlib.suppress(ValueError):
-            arguments = json.loads(arguments)
     if form == "json":
         return _dumps({"name": name, "parameters": arguments})
     if form == "hermes" or not isinstance(arguments, dict):
         return f"{_OPEN}\n{_dumps({'name': name, 'arguments': arguments})}\n{_CLOSE}"
-    values = {key: _dumps(x) if isinstance(x, dict | list) else x for key, x in arguments.items()}
+    values = {key: _dumps(x) if isinstance(x, dict | list | tuple) else x for key, x in arguments.items()}
     parameters = "".join(f"<parameter={key}>\n{x}\n</parameter>\n" for key, x in values.items())
     return f"{_OPEN}\n<function={name}>\n{parameters}</function>\n{_CLOSE}"
 
 
 def _tagged_calls(text: str, form: CallFormat, tools: Sequence[Json]) -> Iterator[tuple[int, int, list[Call]]]:
-    """Each pair of tags, with its place. The body is read first, since an argument may spell out the closing tag."""
-    end = 0
-    while (start := text.find(_OPEN, end)) >= 0:
+    """Each pair of tags, with its place. The body is read first, since an argument may spell out the closing tag.
+
+    A tag that is quoted, or lies in code, opens no call.
+    """
+    end, plain = 0, unquoted(text)
+    while text.startswith(_OPEN, start := _skip(_SPACE, text, end)) or (start := plain.find(_OPEN, end)) >= 0:
         end = start + len(_OPEN)
         try:
             body = _skip(_SPACE, text, end)
@@ -84,7 +92,10 @@ def _tagged_calls(text: str, form: CallFormat, tools: Sequence[Json]) -> Iterato
                 raise ValueError(f"{_CLOSE} must follow the call")
             end = after + len(_CLOSE)
         except (ValueError, RecursionError) as error:
-            calls = [_malformed(error)]
+            calls, limit = [_malformed(error)], plain.find(_OPEN, end)
+            # An argument that was left open seems to hold all the calls that follow.
+            if form == "xml" and (gap := _BETWEEN_CALLS.search(text, end, len(text) if limit < 0 else limit)):
+                end = gap.end()
         yield start, end, calls
 
 
@@ -124,23 +135,63 @@ def _read_xml(text: str, start: int, tools: Sequence[Json]) -> tuple[list[Call],
     schemas = (tool.get("function", tool) for tool in tools)
     schema: Json = next((x for x in schemas if x["name"] == function[1]), {})
     properties, arguments, end = _entry(_entry(schema, "parameters"), "properties"), {}, function.end()
-    while parameter := _PARAMETER.match(text, end):
-        arguments[parameter[1]], end = _typed(parameter[2], _entry(properties, parameter[1])), parameter.end()
+    while (parameter := _PARAMETER.match(text, end)) and (tag := _parameter_end(text, parameter.end())):
+        value = text[parameter.end() : tag.start()].removeprefix("\n").removesuffix("\n")
+        arguments[parameter[1]], end = _typed(value, _entry(properties, parameter[1])), tag.end()
     if not (closing := _FUNCTION_END.match(text, end)):
         raise ValueError("each argument is <parameter=NAME>VALUE</parameter>, and </function> follows the last")
     return [_checked(Call(function[1], arguments))], closing.end()
 
 
+def _parameter_end(text: str, start: int) -> re.Match[str] | None:
+    """The tag that closes a value. Nothing in a value is escaped, so it may spell out such tags, even a whole call.
+
+    The right one has the next argument or the function's end after it, and is laid out as the opening tag is.
+    """
+    first, depth = None, 0
+    for tag in _PARAMETER_TAG.finditer(text, start):
+        if tag["last"]:
+            if not depth and (text[start] != "\n" or text[tag.start() - 1] == "\n"):
+                return tag
+            first = first or tag
+        depth = max(depth - 1, 0) if tag["closes"] else depth + 1
+    return first
+
+
 def _typed(text: str, schema: Value) -> Value:
-    """These values have no quotes, so only the schema tells the text "1" from the number."""
-    options = _entry(schema, "anyOf")
-    kinds = str([_entry(x, "type") for x in (schema, *(options if isinstance(options, list) else ()))])
-    if text in ("None", "null") and ("null" in kinds or _entry(schema, "nullable")):
-        return None
-    if "string" not in kinds:
-        with contextlib.suppress(ValueError):
-            return _CONSTANTS[text.strip()] if text.strip() in _CONSTANTS else json.loads(text)
-    return text
+    """These values have no quotes, so only the schema tells the text "1" from the number.
+
+    Where the schema allows both, as for `str | list[str]`, a value is text only if it spells nothing else that fits.
+    """
+    value: Value = text
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        try:
+            spelt = json.loads(text)
+        except ValueError:
+            spelt = ast.literal_eval(text.strip()) if _PYTHON_VALUE.match(text) else text
+        value = json.loads(json.dumps(spelt, allow_nan=False))
+    return text if _fits(text, schema) and (isinstance(value, str) or not _fits(value, schema)) else value
+
+
+def _fits(value: Value, schema: Value) -> bool:
+    """Whether a value has the types that a JSON schema names. What is not understood of a schema allows anything."""
+    if not isinstance(schema, dict) or (value is None and schema.get("nullable")):
+        return True
+    options, kinds = _listed(schema.get("anyOf") or schema.get("oneOf")), _listed(schema.get("type"))
+    if options and not any(_fits(value, option) for option in options):
+        return False
+    if kinds and not any(type(value) in _TYPES.get(str(kind), (type(value),)) for kind in kinds):
+        return False
+    if isinstance(value, list):
+        return all(_fits(item, schema.get("items")) for item in value)
+    if isinstance(value, dict):
+        properties, others = schema.get("properties"), schema.get("additionalProperties")
+        return all(_fits(item, _entry(properties, key) or others) for key, item in value.items())
+    return "enum" not in schema or value in _listed(schema["enum"])
+
+
+def _listed(value: Value) -> list[Value]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _entry(schema: Value, key: str) -> Value:

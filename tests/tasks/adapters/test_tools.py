@@ -15,7 +15,7 @@ from vpo_jax.tasks.adapters.toolbox import Tool
 from vpo_jax.tasks.adapters.tools import tool_task
 from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.tasks.builtin.python_tool import python_tool
-from vpo_jax.tasks.calls import write_calls
+from vpo_jax.tasks.calls import CALL_FORMAT, write_calls
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Prompting
@@ -209,3 +209,26 @@ def test_the_python_tool_runs_each_call_in_a_fresh_sandbox(tmp_path):
     (feedback,) = play(task, "".join(call("python", code=code) for code in cases))
     assert results(feedback) == list(cases.values())
     assert (feedback.metrics["tool_errors/exception"], feedback.metrics["tool_errors/timeout"]) == (2, 1)
+
+
+@pytest.mark.parametrize("form", ["hermes", "json", "xml"])
+@pytest.mark.parametrize(
+    ("hint", "values"),
+    [
+        (str, ["what does <think> mean", "a </think> b", "</tool_call>", "12", "None", "[1]"]),
+        (str | list[str], [["a.txt", "b.txt"], [], "a.txt", "12", "[1, 2]", "[draft].txt"]),
+        (int | str, [7, "007", "1.5", "true"]),
+        (list[int] | str | None, [None, [1], '["a"]']),
+        (Literal["1", "auto", 2], ["1", 2]),
+        (dict[str, list[float | None]] | bool | str, [{"a": [1.5, None]}, False, '{"a": 1}']),
+    ],
+)
+def test_an_argument_reaches_the_tool_as_it_was_written(form, hint, values):
+    def echo(x: hint):
+        """Echoes."""
+        return repr(x)
+
+    task = tool_task([echo], said)
+    state = task.start({"prompt": "?", CALL_FORMAT: form}, Prompting())[1]
+    reply = write_calls("", [{"name": "echo", "arguments": {"x": x}} for x in values], form)
+    assert results(task.step(state, reply)) == list(map(repr, values))

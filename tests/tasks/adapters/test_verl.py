@@ -1,11 +1,13 @@
 import functools
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.adapters.custom import task
+from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Prompting
@@ -17,6 +19,7 @@ ROW = {
     "reward_model": {"style": "rule", "ground_truth": "4"},
     "extra_info": {"split": "train", "index": 7},
 }
+EXTRA = ROW["extra_info"] | {"num_turns": None, "rollout_reward_scores": {}}  # as veRL passes it
 
 
 def judge(source, reply, records=(ROW,)):
@@ -34,12 +37,12 @@ def test_compute_score_gets_the_columns_of_verls_parquet_and_the_reply_as_it_is(
     pq.write_table(pa.Table.from_pylist([ROW]), tmp_path / "train.parquet")
     replies = [" 4\n", "5", ""]
     assert [judge(compute_score, x, tmp_path / "train.parquet").rewards for x in replies] == [(1,), (-1,), (-1,)]
-    assert all(("sums", reply, "4", ROW["extra_info"]) in calls for reply in replies)
+    assert all(("sums", reply, "4", EXTRA) in calls for reply in replies)
 
 
 def test_score_is_the_reward_and_other_numbers_are_metrics():
     def graded(solution_str, ground_truth, **kwargs):
-        assert kwargs == {"data_source": "sums", "extra_info": ROW["extra_info"]}
+        assert kwargs == {"data_source": "sums", "extra_info": EXTRA}
         return {"score": 2 * (solution_str == ground_truth) - 1, "acc": solution_str == ground_truth, "pred": "4"}
 
     right, wrong = judge(graded, "4"), judge(graded, "5")
@@ -63,6 +66,8 @@ async def later(ground_truth, solution_str):
         lambda record, answer, ground_truth="4": answer == ground_truth and "prompt" in record,
         functools.partial(lambda solution_str, ground_truth, bonus: bonus * (solution_str == ground_truth), bonus=1),
         task(weights=[1])(later),
+        lambda solution_strs, ground_truths, bonus=1: bonus * np.equal(solution_strs, ground_truths),
+        lambda solution_strs, **kwargs: [x == y for x, y in zip(solution_strs, kwargs["ground_truths"], strict=True)],
     ],
 )
 @pytest.mark.parametrize("gold", [{}, {"reward_model": None, "ground_truth": "4"}, {"reward_model": "", "answer": "4"}])
@@ -81,9 +86,28 @@ def test_a_ground_truth_keeps_its_type(gold):
     [
         (lambda solution_str, ground_truth: 1, r"record 0: field 'reward_model\.ground_truth'.*missing"),
         (lambda data_source, solution_str: 1, "record 0: field 'data_source' is missing"),
+        (lambda data_sources, solution_strs: [1], "record 0: field 'data_source' is missing"),
+        (lambda solution_strs: 1, "one score for each"),
         (lambda answer, record: 1, "in that order"),
     ],
 )
 def test_what_cannot_be_bound_is_named(function, message):
     with pytest.raises(UserError, match=message):
         judge(function, "4", [{"prompt": "2 + 2?"}])
+
+
+def test_a_function_for_the_batch_manager_gets_a_whole_group_less_the_replies_that_break_it():
+    def votes(data_sources, solution_strs, ground_truths, extra_infos):
+        count, numbers = len(solution_strs), list(map(int, solution_strs))
+        assert (data_sources, ground_truths, extra_infos) == (["sums"] * count, ["4"] * count, [EXTRA] * count)
+        return [{"score": numbers.count(x), "acc": x == 4} if x else None for x in numbers]
+
+    made = make_task(votes)
+    state = made.start(read_records(made, [ROW | {"answer": "4"}])[0], Prompting())[1]
+    *scored, junk, none = made.step_group(state, ["4", "5", "4", "junk", "0"])
+    assert [(x.candidates[0].rewards[0], x.candidates[0].metrics["votes/acc"]) for x in scored] == [
+        (2, 1),
+        (1, 0),
+        (2, 1),
+    ]
+    assert isinstance(junk, ValueError) and isinstance(none, NoVerdictError)

@@ -4,16 +4,19 @@ import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 
 from vpo_jax.data.fields import field, find_key, raw_field
-from vpo_jax.errors import FieldError
+from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.adapters.foreign import ForeignTask, parameters
-from vpo_jax.tasks.adapters.function_task import own_fields
+from vpo_jax.tasks.adapters.function_task import is_sequence, own_fields
 from vpo_jax.tasks.awaiting import resolve
-from vpo_jax.types import Candidate, Json, Record, Value
+from vpo_jax.tasks.base import Question, ScoresGroups
+from vpo_jax.types import Candidate, Feedback, Json, Record, Value
 
 _PASSED = "data_source", "ground_truth", "extra_info"
+_BATCH = {f"{name}s": name for name in ("solution_str", *_PASSED)}  # The batch manager passes a list of each.
 _REPLIES = "completion", "response", "predict_str", "model_output"  # No function calls its record by these names.
 
 
@@ -21,7 +24,7 @@ def reply_parameter(function: Callable[..., object]) -> str | None:
     """The name under which a function takes the reply, or None for a function of (record, answer)."""
     named = parameters(function)[0]
     others = [name for name in named if name not in (*_PASSED, "record")]
-    if "solution_str" in named:
+    if "solution_str" in named or "solution_strs" in named:
         return "solution_str"
     if "ground_truth" in list(named)[:2] or _is_required(named, "ground_truth"):
         return next((name for name in others if name in _REPLIES), next(iter(others), None))
@@ -31,6 +34,11 @@ def reply_parameter(function: Callable[..., object]) -> str | None:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VerlTask(ForeignTask):
     """In a dict with "score", that is the reward, and the other numbers are metrics."""
+
+    def __new__(cls, **fields: Value) -> "VerlTask":
+        """A function that was written for the batch manager makes a `VerlBatchTask`."""
+        batched = any("solution_strs" in parameters(function)[0] for function in fields.get("_functions", ()))
+        return super().__new__(VerlBatchTask if batched else cls)
 
     def prepare(self, record: Record) -> Record:
         self._keywords(record, "")  # A missing field is named before any call.
@@ -47,15 +55,20 @@ class VerlTask(ForeignTask):
         return dataclasses.replace(candidate, metrics=metrics or None)
 
     def _call(self, record: Record, answer: str) -> tuple[Value, dict[str, float]]:
-        result = resolve(self._functions[0](**self._keywords(record, answer)))
+        result = self._returned(record, answer)
         if not isinstance(result, Mapping) or "score" not in result or "dimensions" in self._parts:
             return result, {}
         finite = {k: x for k, x in result.items() if isinstance(x, numbers.Real) and math.isfinite(x) and k != "score"}
         return result["score"], {f"{self.name}/{key}": float(value) for key, value in finite.items()}
 
+    def _returned(self, record: Record, answer: str) -> Value:
+        return resolve(self._functions[0](**self._keywords(record, answer)))
+
     def _keywords(self, record: Record, answer: str) -> Json:
         """veRL's four, and the field of that name for any other parameter that has no default."""
         (named, takes_any), reply = parameters(self._functions[0]), reply_parameter(self._functions[0])
+        if "solution_strs" in named:
+            named = {_BATCH.get(name, name): parameter for name, parameter in named.items()}
         keywords: Json = {}
         for name in dict.fromkeys([*named, *_PASSED * (takes_any and reply == "solution_str")]):
             if name == reply:
@@ -70,8 +83,8 @@ class VerlTask(ForeignTask):
     def _field(self, record: Record, name: str) -> Value:
         if name == "record":
             return own_fields(record)
-        if name == "extra_info":
-            return dict(field(record, name, dict, {}))
+        if name == "extra_info":  # veRL adds these two, with these values for a single turn.
+            return {"num_turns": None, "rollout_reward_scores": {}, **field(record, name, dict, {})}
         if name == "ground_truth":
             holders = [(field(record, "reward_model", dict, {}), name), (record, name), (record, "answer")]
             if found := [value for holder, key in holders if (value := raw_field(holder, key)) is not None]:
@@ -82,6 +95,58 @@ class VerlTask(ForeignTask):
         if find_key(record, name) not in record:
             raise FieldError(name, f"is missing, and {self.name} takes it. Add it, if only as null.")
         return raw_field(record, name)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VerlBatchTask(VerlTask, ScoresGroups):
+    """Calls the function once on all the answers of a group."""
+
+    _known: Json = dataclasses.field(default_factory=dict, compare=False)  # by answer: its result, or its error
+
+    def step_group(self, state: Question, replies: Sequence[str]) -> list[Feedback | Exception]:
+        record, prompting = state
+        texts = [] if prompting.verify else [x for reply in replies for x in self.split(reply, prompting.candidates)]
+        answers = [x for text in texts if isinstance(x := _outcome(self._passed, record, text), str)]
+        informed = dataclasses.replace(self, _known=self._by_answer(record, answers))
+        return [_outcome(informed.step, state, reply) for reply in replies]
+
+    def _by_answer(self, record: Record, answers: Sequence[str]) -> Json:
+        """If the function raises, the answers that cause it get their errors, and the others are scored together."""
+        with contextlib.suppress(Exception):
+            return self._batch(record, answers)
+        alone = {answer: _outcome(self._returned, record, answer) for answer in answers}
+        errors = {answer: x for answer, x in alone.items() if isinstance(x, Exception)}
+        return errors | self._batch(record, [answer for answer in answers if answer not in errors])
+
+    def _returned(self, record: Record, answer: str) -> Value:
+        result = (self._known if answer in self._known else self._batch(record, [answer]))[answer]
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _batch(self, record: Record, answers: Sequence[str]) -> Json:
+        if not answers:
+            return {}
+        rows = [self._keywords(record, answer) for answer in answers]
+        columns = {f"{name}s" if name in _BATCH.values() else name: [row[name] for row in rows] for name in rows[0]}
+        if (results := resolve(self._functions[0](**columns))) is None:
+            return dict.fromkeys(answers)
+        if not is_sequence(results) or len(results) != len(answers):
+            raise UserError(
+                f"{self.name} returned {reprlib.repr(results)} for {len(answers)} solution_strs. "
+                "Return a list of one score for each."
+            )
+        return dict(zip(answers, results, strict=True))
+
+
+def _outcome(function: Callable[..., Value], *arguments: object) -> Value:
+    """What a function returns, or the error that it raises. A fault in the task itself still stops the run."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        if isinstance(error, UserError):
+            raise
+        return error
 
 
 def _is_required(named: Mapping[str, Value], name: str) -> bool:
