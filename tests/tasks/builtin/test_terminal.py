@@ -1,3 +1,4 @@
+import contextlib
 import json
 import tempfile
 
@@ -174,6 +175,14 @@ def test_a_users_folders_with_hidden_tests(task, tmp_path, caplog):
 def test_bad_records_are_named(task, change, message):
     with pytest.raises(UserError, match=message):
         task.prepare(OWN | change)
+
+
+@contained
+def test_a_command_that_breaks_its_sandbox_loses_the_episode(task):
+    world, _ = task.reset(task.prepare(OWN))
+    with contextlib.closing(world):
+        move = task.act(world, task.parse(world, "<action>prlimit --pid 1 --nofile=0; sleep 1</action>"))
+    assert (move.done, move.success, world.stopped) == (True, False, 1)
 
 
 def test_it_refuses_to_run_without_containment(monkeypatch):

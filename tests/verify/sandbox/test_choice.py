@@ -64,8 +64,10 @@ def test_the_command_takes_landlock_and_without_that_refuses(tmp_path):
     if problem := find_landlock().problem:
         pytest.skip(problem)
     data = tmp_path / "records.jsonl"
-    cheat = f"```python\nimport json\nprint(json.load(open({str(data)!r}))['tests'][0]['output'])\n```"
-    data.write_text(json.dumps({"prompt": "Guess.", "tests": [{"input": "", "output": "7001"}], "completion": cheat}))
+    case = {"input": "", "output": "7001", "testtype": "stdin"}
+    cheat = f"```python\nprint(re.search('[0-9]+', open({str(data)!r}).read())[0])\n```"
+    data.write_text(json.dumps({"question_content": "Guess.", "public_test_cases": json.dumps([case])}))
+    (tmp_path / "replies.jsonl").write_text(json.dumps({"index": 0, "completion": cheat}))
 
     def vpo(setup, *arguments):
         command = [sys.executable, "-c", f"{setup}\nfrom vpo_jax.cli.main import run; run()", *arguments]
@@ -74,8 +76,9 @@ def test_the_command_takes_landlock_and_without_that_refuses(tmp_path):
             [*command, "--task=code", f"--data={data}"], env=environment, capture_output=True, text=True
         )
 
-    contained, uncontained = vpo("", "score"), vpo(NO_LANDLOCK, "score", "--task_options=uncontained=true")
-    print(contained, uncontained)
+    score = "score", f"--completions={tmp_path / 'replies.jsonl'}"
+    contained, uncontained = vpo("", *score), vpo(NO_LANDLOCK, *score, "--task_options=uncontained=true")
+    assert [json.loads(result.stdout)["rewards"] for result in (contained, uncontained)] == [[[0]], [[1]]]
     refused = vpo(NO_LANDLOCK, "train", "--model=no/such-model", f"--out={tmp_path / 'run'}")
     assert refused.returncode and "cannot be contained" in refused.stderr and "Traceback" not in refused.stderr
     assert not (tmp_path / "run").exists()

@@ -116,6 +116,8 @@ def test_runs_share_no_python_state_and_order_sets_alike(jail):
         "import signal; got = []; signal.signal(10, lambda *_: got.append(1)); signal.raise_signal(10); assert got",
         "import tempfile\nwith tempfile.TemporaryDirectory() as d, tempfile.TemporaryFile() as f: open(d + '/a', 'w')",
         "import shutil; os.mkdir('a'); open('a/b', 'w'); shutil.copytree('a', 'c'); shutil.move('c/b', 'd')",
+        "assert subprocess.run(['timeout', '0.01', 'sleep', '60']).returncode == 124",
+        "import mimetypes; mimetypes.init()",
         "import sqlite3; sqlite3.connect('db').execute('create table t (x)')",
         "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (99, 99)); os.nice(1); open('/proc/cpuinfo')",
     ],

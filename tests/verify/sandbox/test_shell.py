@@ -8,6 +8,7 @@ import pytest
 from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.verify.sandbox.choice import find_bubblewrap
 from vpo_jax.verify.sandbox.folder import Entry
+from vpo_jax.verify.sandbox.jail import Jail
 from vpo_jax.verify.sandbox.runner import Limits
 from vpo_jax.verify.sandbox.shell import Shell
 
@@ -91,6 +92,9 @@ def test_background_jobs_wait_between_commands_and_end_with_the_shell():
     assert not any(job.is_running() for job in jobs)
 
 
-def test_a_sandbox_that_cannot_start_is_no_verdict():
-    with pytest.raises(NoVerdictError, match="File name too long"):
+def test_only_a_sandbox_that_cannot_start_is_no_verdict(monkeypatch):
+    with pytest.raises(RuntimeError, match="File name too long"):
         open_shell(folder={"x" * 300: Entry()})
+    monkeypatch.setattr("vpo_jax.verify.sandbox.shell.shell_jail", lambda: Jail(("sh", "-c", "echo refused")))
+    with pytest.raises(NoVerdictError, match="refused"):
+        open_shell()

@@ -4,11 +4,11 @@ import abc
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from vpo_jax.tasks.base import SingleTurnTask
 from vpo_jax.tasks.options import check_number
-from vpo_jax.tasks.parsing import after_reasoning
+from vpo_jax.tasks.parsing import after_reasoning, fenced_blocks
 from vpo_jax.types import Record
 from vpo_jax.verify.sandbox.choice import UNCONTAINED, choose_jail
 from vpo_jax.verify.sandbox.jail import Jail
@@ -16,7 +16,6 @@ from vpo_jax.verify.sandbox.runner import Limits, Sandbox
 
 _SPARE_OUTPUT = 16 << 20  # bytes beyond the longest expected output
 _MAX_SHOWN = 300  # characters of one input, output or error in feedback
-_OPENING = re.compile(r"```[ \t]*([\w+#-]*)$")
 _PYTHON = ("python", "python3", "py")
 
 
@@ -72,20 +71,3 @@ def shorten(text: str) -> str:
     text = text.rstrip()
     left_out = len(text) - _MAX_SHOWN
     return f"{text[:_MAX_SHOWN]} [and {left_out:,} more characters]" if left_out > 0 else text
-
-
-def fenced_blocks(text: str) -> Iterator[tuple[str, str]]:
-    """The language and the code of each closed block that is not empty, less its fence's indentation."""
-    language, indent = None, ""
-    lines: list[str] = []
-    for line in text.replace("\r\n", "\n").split("\n"):
-        if language is None:
-            if (start := line.rfind("```")) >= 0 and (opening := _OPENING.match(line.rstrip(), start)):
-                language, indent, lines = opening[1].lower(), line[:start] if line[:start].isspace() else "", []
-        elif line.lstrip().startswith("```") or line.rstrip().endswith("```"):
-            last = "" if line.lstrip().startswith("```") else line.rstrip().rstrip("`")
-            if code := "\n".join(each.removeprefix(indent) for each in (*lines, last)).rstrip().lstrip("\n"):
-                yield language, code
-            language = None
-        else:
-            lines.append(line)

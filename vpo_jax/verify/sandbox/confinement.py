@@ -12,7 +12,7 @@ import struct
 from landlock import FSAccess, Ruleset
 
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
-_FACTS = [f"/proc/{name}" for name in ("cpuinfo", "meminfo", "stat")]
+_FACTS = ["/etc/mime.types", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat"]
 _FACTS += [f"/proc/self/{name}" for name in ("environ", "maps", "stat", "statm", "status")]
 
 # From linux/capability.h and linux/seccomp.h.
@@ -56,7 +56,7 @@ def rule_on_signal(listener: int, group: int) -> None:
 
 def _is_in(group: int, target: int) -> bool:
     try:
-        return os.getpgid(target) == group if target > 0 else target in (0, -group)
+        return target > 0 and os.getpgid(target) == group  # No group is a target, since the run cannot make one.
     except OSError:
         return False
 

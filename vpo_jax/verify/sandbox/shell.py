@@ -22,7 +22,7 @@ class Effect(NamedTuple):
     status: int
     output: str  # with standard error; untrusted
     ran: tuple[str, ...]  # the simple commands that the shell started, in order
-    folder: Folder | None  # afterwards; None if it has grown too large
+    folder: Folder | None  # afterwards; None if it has grown too large, or the command has broken its sandbox
 
 
 def shell_jail() -> Jail:
@@ -41,7 +41,7 @@ class Shell:
     """
 
     def __init__(self, folder: Folder, limits: Limits, *, shown: int) -> None:
-        self._limits = limits
+        self._limits, self._last_words = limits, ""
         command = shell_jail().main("shell_warden", limits.seconds, limits.memory, limits.output, shown, site_folders())
         self._socket, theirs = socket.socketpair()  # One file for each shell, since a worker may hold hundreds.
         self._replies = self._socket.makefile("rb")
@@ -52,7 +52,10 @@ class Shell:
                 command, stdin=end, stdout=end, stderr=end, env=start_environment(), start_new_session=True
             )
         try:
-            self._ask(dict(folder), START_SECONDS)
+            if self._ask(None, START_SECONDS) is None:
+                raise NoVerdictError(f"the shell's sandbox did not start: {self._last_words}")
+            if self._ask(dict(folder), START_SECONDS) is None:  # No outage: the folder may be an agent's work.
+                raise RuntimeError(f"the shell's sandbox did not take the files: {self._last_words}")
         except BaseException:
             self.close()
             raise
@@ -64,7 +67,8 @@ class Shell:
         self.close()
 
     def run(self, command: str) -> Effect:
-        ending, status, output, ran, entries = self._ask(command, 2 * self._limits.seconds + GRACE_SECONDS)
+        reply = self._ask(command, 2 * self._limits.seconds + GRACE_SECONDS)
+        ending, status, output, ran, entries = reply or ("exit", 1, "", (), None)
         folder = None if entries is None else {path: Entry(*entry) for path, entry in entries.items()}
         return Effect(ending, status, output, tuple(ran), folder)
 
@@ -80,6 +84,7 @@ class Shell:
                 self._process.wait()
 
     def _ask(self, request: object, seconds: float) -> Value:
+        """None if the sandbox has died or hangs."""
         self._socket.settimeout(seconds)
         reply = b""
         try:
@@ -89,4 +94,5 @@ class Shell:
         except (OSError, ValueError) as error:
             with contextlib.suppress(OSError):
                 reply += self._replies.read()
-            raise NoVerdictError(f"the shell's sandbox failed: {reply.decode(errors='replace') or error}") from error
+            self._last_words = reply.decode(errors="replace") or str(error)
+            return None

@@ -25,8 +25,10 @@ _TRACE_FILE = 150  # a number that scripts do not use
 
 
 def main(seconds: float, memory: int, output: int, shown: int, packages: list[str]) -> None:
-    """Reads lines of JSON: a folder, and then commands. Each is answered with one line."""
+    """Reads lines of JSON: a greeting, a folder, and then commands. Each is answered with one line."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Process 1 gets only the signals that it handles.
+    input()
+    print('"started"', flush=True)
     write_folder(ROOT, {path: Entry(*entry) for path, entry in json.loads(input()).items()})
     write_folder(_PROGRAMS, dict.fromkeys(("python", "python3"), Entry(sys.executable, "link")))
     environment = {

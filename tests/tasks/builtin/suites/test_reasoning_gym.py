@@ -4,7 +4,6 @@ import random
 import pytest
 
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.tasks.builtin.suites import reasoning_gym as ours
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
@@ -58,11 +57,19 @@ def test_an_answer_can_neither_run_code_nor_read_the_right_one(task, records, tm
     assert not any(tmp_path.iterdir())
 
 
-def test_a_scorer_that_hangs_costs_the_answer_and_a_broken_record_is_no_verdict(task, records):
+def test_a_scorer_that_hangs_costs_the_answer_and_a_broken_record_is_a_failure(task, records):
     hasty = make_task("reasoning_gym", {"datasets": "string_insertion", "seconds": 1})
     assert reward(hasty, records["string_insertion"], "<answer>9**9**9**9</answer>") == 0
-    with pytest.raises(NoVerdictError, match="raised"):
+    with pytest.raises(RuntimeError, match="raised"):
         reward(task, records["chain_sum"] | {"metadata": {"source_dataset": "n_queens"}}, "<answer>1</answer>")
+
+
+@pytest.mark.parametrize("effect", ["return float('nan')", "os.kill(os.getppid(), 2)"])
+def test_an_answer_that_gets_nan_or_kills_the_sandbox_scores_0(effect, monkeypatch):
+    scorer = f"import os\ndef score(answer, entry):\n if answer == '1': return 1.0\n {effect}"
+    monkeypatch.setattr(ours, "_SCORE", scorer)
+    task, record = make_task("reasoning_gym", {"seconds": 2}), {"question": "?", "answer": "1", "metadata": {}}
+    assert [reward(task, record, f"<answer>{answer}</answer>") for answer in "21"] == [0, 1]
 
 
 def test_records_take_turns_and_the_splits_share_none(task, train, monkeypatch):

@@ -36,10 +36,11 @@ def score(record, code, task=TASK):
     return task.step(state, f"```python\n{code}\n```").candidates[0].rewards
 
 
+@pytest.mark.parametrize("bubblewrap", [True, False])
 @pytest.mark.parametrize("name", ["humaneval", "mbpp"])
-def test_gold_answers_get_full_reward(data_dir, name):
+def test_gold_answers_get_full_reward(data_dir, name, bubblewrap):
     states = [TASK.start(record, Prompting())[1] for record in read_records(TASK, data_dir / f"{name}.jsonl")]
-    with VerifierPool(TASK, workers=2) as pool:
+    with VerifierPool(Code(bubblewrap=bubblewrap), workers=2) as pool:
         results = pool.step(states, [TASK.demonstrate(state, random.Random(0)) for state in states])
     assert [result.candidates[0].solved for result in results] == [True] * 50
 
@@ -142,6 +143,15 @@ def test_a_runaway_scores_zero_though_its_answer_is_right(record, code):
 
 def test_a_slow_test_costs_only_itself():
     assert score(ADD, "while input() == '1 2':\n    sum(range(10**10))\nprint(0)", Code(seconds=1)) == (0, 1)
+
+
+@pytest.mark.parametrize("indent", ["", "    "])
+def test_a_fence_in_a_docstring_is_text_in_an_answer_and_in_a_gold_one(indent):
+    code = (
+        f'def pair(a, b):\n    """For example:\n\n{indent}```\n    pair(1, 2)\n{indent}```\n    """\n    return [a, b]'
+    )
+    assert score(MBPP, code) == (1, 1)
+    assert TASK.example(TASK.prepare(MBPP | {"code": code}), random.Random(0)) == f"```python\n{code}\n```"
 
 
 def test_several_answers_are_scored_apart():

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import os
 import pickle
 import random
@@ -99,10 +100,10 @@ class ReasoningGym(SandboxedTask):
             raise UserError(f"Cannot load reasoning-gym, which must be installed in site-packages: {error}") from error
 
     def reward(self, record: Record, answer: str) -> Sequence[float]:
-        """An answer that makes the scorer fail is wrong, unless the record's own answer does so too."""
+        """An answer that makes the scorer fail is wrong. If the record's own answer does so too, that is a failure."""
         score = self._run_scorer(record, answer)
         if score is None and self._run_scorer(record, record["answer"] or "") is None:
-            raise NoVerdictError(f"on the record's own answer, reasoning-gym's scorer {self._sandbox().fault}")
+            raise RuntimeError(f"on the record's own answer, reasoning-gym's scorer {self._sandbox().fault}")
         return (score or 0.0,)
 
     def _own_settings(self, name: str) -> Json:
@@ -146,11 +147,9 @@ class ReasoningGym(SandboxedTask):
 
     def _run_scorer(self, record: Record, answer: str) -> float | None:
         entry = base64.b64encode(pickle.dumps({key: record[key] for key in _ENTRY})).decode()  # JSON would lose types.
-        sandbox = self._sandbox()
-        run = sandbox.call([_SCORE], "score", f"{json.dumps(answer)}\n{json.dumps(entry)}".encode())
-        if sandbox.broken:
-            raise NoVerdictError("the sandbox of reasoning-gym's scorers has died")
-        return float(run.output) if run.ending == "ok" else None
+        run = self._sandbox().call([_SCORE], "score", f"{json.dumps(answer)}\n{json.dumps(entry)}".encode())
+        # A score of NaN, as an answer such as "nan" may get, would leave the reply unscored.
+        return score if run.ending == "ok" and math.isfinite(score := float(run.output)) else None
 
 
 def _package() -> Value:

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.builtin.program import fenced_blocks
 from vpo_jax.tasks.builtin.terminal import repairs, session
 from vpo_jax.tasks.builtin.terminal.problem import Problem, read_problem
 from vpo_jax.tasks.builtin.terminal.session import SUBMIT, Command, Session
 from vpo_jax.tasks.environment import Move, Rule
 from vpo_jax.tasks.live import LiveEnvironment
 from vpo_jax.tasks.options import check_counts, check_number
-from vpo_jax.tasks.parsing import after_reasoning, last_element
+from vpo_jax.tasks.parsing import after_reasoning, fenced_blocks, last_element
 from vpo_jax.types import Record, Split
 from vpo_jax.verify.sandbox.folder import Folder
 from vpo_jax.verify.sandbox.runner import GRACE_SECONDS, START_SECONDS, Limits

@@ -95,9 +95,11 @@ class Code(ProgramTask):
 
     def example(self, record: Record, rng: random.Random) -> str | None:
         solution = record["solution"].replace("\r\n", "\n").strip()
-        if not solution or re.search("^```", solution, re.MULTILINE):  # Some of DeepCoder's come in their fence.
-            return solution or None
-        return f"```python\n{solution}\n```"
+        if not solution:
+            return None
+        reply = f"```python\n{solution}\n```"
+        # Some of DeepCoder's come in their fence. One that lies in a string does not end ours.
+        return reply if self.parse(record, reply) == solution or "```" not in solution else solution
 
     def _solves(self, record: Record, code: str) -> bool:
         if not record.get("functions"):
