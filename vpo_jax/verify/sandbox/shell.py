@@ -67,8 +67,9 @@ class Shell:
         self.close()
 
     def run(self, command: str) -> Effect:
-        reply = self._ask(command, 2 * self._limits.seconds + GRACE_SECONDS)
-        ending, status, output, ran, entries = reply or ("exit", 1, "", (), None)
+        if (reply := self._ask(command, 2 * self._limits.seconds + GRACE_SECONDS)) is None:
+            return Effect("exit", 1, "", (), None)
+        ending, status, output, ran, entries = reply
         folder = None if entries is None else {path: Entry(*entry) for path, entry in entries.items()}
         return Effect(ending, status, output, tuple(ran), folder)
 
