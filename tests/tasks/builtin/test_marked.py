@@ -18,6 +18,7 @@ MARKERS = [
     *('Answer: "@"', "Answer: $@$", "Answer: \\(@\\)", "Answer:\n\n@", "Answer:\n\\[\n@\n\\]", "Answer:\n```\n@\n```"),
     *("### Final Answer\n@", "#### Answer:\n@", "So the final answer is: @", "Answer: $\\boxed{@}$", "- Answer: @\r"),
 ]
+MARKERS += ["\\textbf{Answer:} @", "Here is my answer: @", "Corrected answer: @", "Answer = @"]
 TALK = [
     "This answer is supported by all 6 rows.",
     "To check the answer: go LEFT 3 times.",
@@ -76,6 +77,8 @@ def test_the_last_marked_answer_counts(name):
             ["\\boxed{54} or 55", "55 or $\\boxed{54}$", "54 hours 3 minutes", "2^{54}", "log 54", "1 54/55", "54!"],
         ),
         ("54", ["54.0"], ["unknown", "54 out of 60", "between 50 and 54", "54 to 60", "(3, 54)", "54 pi"]),
+        ("54", ["54 That is 6 rows.", "54, covering 6 rows", "≈ 54 ✅"], ["54 plus one", "$-\\boxed{54}$"]),
+        ("p - q", ["$p - q$. It took 3 steps."], ["q"]),
         ("2", ["$2$"], ["$\\frac{\\sqrt{3}}{2}$", "$2\\sqrt{3}$", "2 1/2", "$\\sqrt{2}$", "x^2", "1.2", "2 - x"]),
         ("\\frac{\\sqrt{3}}{2}", ["\\( \\dfrac{\\sqrt3}{2} \\).", "**√3/2**", "$$\\frac{\\sqrt{3}}{2}$$"], ["2"]),
         ("\\frac{\\sqrt{3}}{2}", ["cos 30° is $\\sqrt{3}/2$", "$\\frac{\\sqrt{3}}{2} \\approx 0.866$"], ["√3"]),

@@ -98,12 +98,18 @@ def _read(choices: list[str], stated: str) -> str | None:
     letter, rest = read_choice(stated) or ("", "")
     if (not letter or _words(rest)) and (quoted := _quoted(choices, stated)):
         return quoted
-    if not letter or (index := LETTERS.index(letter)) >= len(choices):
+    if not letter:  # "A red fox. It has fur." or "A a red fox"
+        return _quoted(choices, sentence) or (
+            stated[0] if _quoted(choices, sentence[2:]) == stated[:2].strip() else None
+        )
+    if (index := LETTERS.index(letter)) >= len(choices):
         return None
     if choices[index]:
         letter = LETTERS[choices.index(choices[index])]  # GPQA repeats some options.
     if quoted := _quoted(choices, rest):
         return letter if quoted == letter else None
+    if re.match(r"(?i)\W*or\b", rest):
+        return None
     return None if names_another_choice(LETTERS[index], sentence[len(stated) - len(rest) :]) else letter
 
 

@@ -9,12 +9,13 @@ from vpo_jax.tasks.parsing import elements, unquoted
 
 MAX_ANSWER = 1000  # characters
 
-_NAME = r"(?:(?:final|correct|right|best)[ _](?:answer|choice|option)|answer)"
+_NAME = r"(?:(?:final|correct|corrected|revised|right|best|short)[ _](?:answer|choice|option)|answer)"
 _MARKER = re.compile(
     rf"""(?<![^\s.])\#{{4}}(?!\#)
-    | (?P<emphasis>[*_]{{0,3}}) (?<![^\W_]) (?<!this\ )(?<!that\ ) (?:(?:the|my|our)\ )? (?P<name>{_NAME})
-      (?: (?:[*_]{{0,3}}\ is)? [*_ ]{{0,4}} (?P<colon>[:：]) | [*_]{{0,3}}\ is\b | (?P<title>[*_]{{0,3}}[ \r]*+$) )
-      (?:[*_]{{1,3}}(?!\S)|(?P=emphasis))?""",
+    | (?P<font>\\text\w{{0,2}}\{{)? (?P<emphasis>[*_]{{0,3}}) (?<![^\W_]) (?<!this\ )(?<!that\ )
+      (?:here(?:\ is|'s)\ )? (?:(?:the|my|our)\ )? (?P<name>{_NAME})
+      (?: (?:[*_]{{0,3}}\ is)? [*_ ]{{0,4}} (?P<colon>[:：=]) | [*_]{{0,3}}\ is\b | (?P<title>[*_]{{0,3}}[ \r]*+$) )
+      (?:[*_]{{1,3}}(?!\S)|(?P=emphasis))? (?(font)(?:\ ?\}})?)""",
     re.IGNORECASE | re.VERBOSE | re.MULTILINE,
 )
 _SENTENCE_START = re.compile(r"(?:\A|[^A-Za-z ]|\b(?:so|thus|hence|therefore|then|actually)) *\Z", re.IGNORECASE)
@@ -27,7 +28,7 @@ _CONTENT = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _OR = re.compile(r"\W*+(?:\\?text\W*+)?or(?: maybe| perhaps| possibly)?\W*+")
-_OR_BESIDE_BOX = re.compile(r"\bor[\s$*\\(]{1,6}boxed|\}[\s$*\\),(]{1,6}or\b")
+_PART_IN_BOX = re.compile(r"[-{^/\d]\\boxed|\bor[\s$*\\(]{1,6}boxed|\}[\s$*\\),(]{1,6}or\b")
 
 
 class Mark(NamedTuple):
@@ -78,7 +79,7 @@ def marked_answer(text: str, tags: Sequence[str] = ("answer",), more_lines: str 
 
 
 def _marks(text: str, for_boxes: str, for_lines: str, tags: Sequence[str], more_lines: str) -> list[Mark]:
-    """Of a mark within another, the inner one is kept, unless the outer one is a box or hedges it."""
+    """Of a mark within another, the inner one is kept, unless the outer one is a box or boxes only a part."""
     found = [
         Mark(at, end + 1, "box", text[start:end].strip())
         for at, start, end in _outermost(boxes(text))
@@ -92,7 +93,7 @@ def _marks(text: str, for_boxes: str, for_lines: str, tags: Sequence[str], more_
         if marks and mark.start < (outer := marks[-1]).end:
             if outer.marker == "box" or (outer.marker == "tag" and mark.marker != "box"):
                 continue
-            if not outer.is_prose and len(outer.text) <= MAX_ANSWER and _OR_BESIDE_BOX.search(outer.text):
+            if not outer.is_prose and len(outer.text) <= MAX_ANSWER and _PART_IN_BOX.search(outer.text):
                 continue
             marks.pop()
         marks.append(mark)
@@ -125,7 +126,7 @@ def _lines(text: str, plain: str, more_lines: str) -> Iterator[Mark]:
             is_mention = re.match("[a-z]{2}|[.,] ", answer) and not _follows(_LINE_START, found)
             if not is_heading and not is_mention:
                 yield Mark(found.start(), end, "hashes", answer.rstrip("# "))
-        elif not (_follows(_SENTENCE_START, found) or found["name"].lower().startswith("final")):
+        elif not (_follows(_SENTENCE_START, found) or re.search("(?i)final|my ", found[0])):
             yield Mark(found.start(), end, "aside", answer)
         else:
             yield Mark(

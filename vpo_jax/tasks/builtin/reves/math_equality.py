@@ -1,6 +1,7 @@
 """Whether two final answers are the same. math-verify decides, except where it is known to err.
 
 Left alone, it drops a last letter as a unit, reads a word as a product, and takes an equation for its right-hand side.
+It also ignores a number's base and a variable's case.
 """
 
 import dataclasses
@@ -63,8 +64,11 @@ _NOT_WORDS = {"sin", "cos", "tan", "cot", "sec", "log", "exp", "sqrt", "inf", "i
 # These words change the number before them, so they are no unit, unless the problem counts in them.
 _OPERATION = re.compile(
     r"(?<=[\d}])(?:\\text|[\\{ ,])+"
-    r"(squared|cubed|factorial|dozen|hundred|thousand|[mb]illion|halves|thirds?|fourths?|is (?:not|wrong|incorrect))\b"
+    r"(squared|cubed|factorial|dozen|hundred|thousand|[mb]illion|halves|thirds?|fourths?|plus|minus"
+    r"|is (?:not|wrong|incorrect))\b"
 )
+_BASE = re.compile(r"(?<=\d)_\{? ?(\d+)")
+_VARIABLE = re.compile(r"\\(?:text|begin|end|math)\w*\{[^{}]*\}|\\[A-Za-z]+|[A-Za-z]{3,}|([A-Za-z])")
 _SHORT_WORDS = {"no", "on", "up", "in", "it", "is", "to", "of"}
 
 
@@ -86,6 +90,9 @@ def same_answer(gold: str, answer: str, problem: str = "") -> bool:
         return False
     if ("=" in gold) != ("=" in answer) and not _gives_a_value(gold if "=" in gold else answer, problem):
         return False
+    if (bases := _BASE.findall(answer)) and bases != (_BASE.findall(gold) or ["10"]):
+        return False
+    gold, answer = _keep_case(gold, answer, problem)
     without_percent = gold.replace(r"\%", ""), answer.replace(r"\%", "")
     return _verify(gold, answer) or (without_percent != (gold, answer) and _verify(*without_percent))
 
@@ -171,6 +178,18 @@ def _gives_a_value(equation: str, problem: str) -> bool:
     if is_name or left[-1:] in "<>!" or not re.search("[A-Za-z]", bare):
         return True
     return bool(re.search(rf"{re.escape(left)}(?![-+=^])", "".join(undress(problem).split())))
+
+
+def _keep_case(gold: str, answer: str, problem: str) -> tuple[str, str]:
+    """Where R and r are both in use, R gets a name that differs from r in lower case too."""
+    in_use = [set(_VARIABLE.findall(text)) for text in (" ".join([gold, *problem.split("$")[1::2]]), answer)]
+    capitals = {x for letters in in_use for x in letters if x.isupper() and x.lower() in letters}
+
+    def rename(found: re.Match[str]) -> str:
+        is_plain = found[1] in capitals and not found.string.startswith("_", found.end())
+        return f"{found[0]}_{{999}}" if is_plain else found[0]
+
+    return _VARIABLE.sub(rename, gold), _VARIABLE.sub(rename, answer)
 
 
 def _verify(gold: str, answer: str) -> bool:

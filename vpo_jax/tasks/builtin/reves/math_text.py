@@ -20,18 +20,22 @@ _NUMBER = re.compile(
 
 # An answer that shares its line with prose.
 _MATHS = re.compile(r"[\d\\π√¼-¾]")
+_NO_HEDGE = r"(?!(?i:or|maybe|perhaps|possibly)\b)"
+_SENTENCE_END = re.compile(
+    rf"(?:(?<!\b[ap]\.m)(?<!\bM[rs])(?<!\bMrs)[.!;] (?=[A-Za-z]{{2}}|[AI] )"
+    rf"|(?<=\d) (?=(?:Th[aei][a-z]*|It) )){_NO_HEDGE}"
+)
 _REMARK = re.compile(
-    r"(?:(?<!\b[ap]\.m)[.!;] (?=[A-Za-z]{2}|[AI] )|,? (?=(?:because|since|as|which|where|when)\b)|, (?=so\b|i\.e)"
-    r"| \((?=[^()]*(?:\b(?<!\\)[A-Za-z]{4}|\d ?[*×=]))| ?— ?| [-–] (?=[A-Za-z]{4}))"
-    r"(?!(?i:or|maybe|perhaps|possibly)\b)"
+    r"(?:,? (?=(?:because|since|as|which|where)\b)|, (?=(?:so|from|[a-z]+ing)\b|i\.e)| ?[✅✓✔]"
+    rf"| \((?=[^()]*(?:\b(?<!\\)[A-Za-z]{{4}}|\d ?[*×=]))| ?— ?| [-–] (?=[A-Za-z]{{4}})){_NO_HEDGE}"
 )
 _LEAD_IN = re.compile(
-    r".*\b(?:is|are|was|were|be|equals)\b:? (?:(?:about|approximately|exactly) )?|(?:[A-Za-z'’]+[,:]? )+"
+    r".*\b(?:is|are|was|were|be|equals)\b:? (?:(?:about|approximately|exactly) )?|(?:[A-Za-z'’]+[,:]? )+|≈ ?"
 )
 _PART_OF_THE_ANSWER = re.compile(
     r"\b(?:not|never|or|either|than|least|most|between|over|under|negative|minus|plus|times|twice|half|root|sqrt"
     r"|squared?|sin|cos|tan|log|ln|exp|pi|option|choice)\b(?!.*\b(?:is|are|equals)\b)"
-    r"|n't|\d.*(?:\band|\bor|[,;]) |^[b-zB-HJ-Z] $",
+    r"|n't|\d.*(?:\band|\bor|\bbut|[,;]) |^[b-zB-HJ-Z] $",
     re.IGNORECASE,
 )
 _CIRCUMSTANCE = re.compile(r"(?<=[a-z]{2}) (?:in|for|across|from|per|on|at|after|every|each) (?!.*\bor\b)")
@@ -47,7 +51,9 @@ _NO_ANSWER = re.compile(
 def read_answer(text: str) -> str:
     """The last marked answer; or else the maths that "the answer is"; or else the last number; or ""."""
     marks = find_marks(text)
-    stated = (mark for mark in reversed(marks) if mark.marker == "sentence" and _MATHS.search(mark.text))
+    stated = (
+        mark for mark in reversed(marks) if mark.marker == "sentence" and (_MATHS.search(mark.text) or "$" in mark.text)
+    )
     if mark := last_mark(text, marks) or next(stated, None):
         if len(mark.text) > MAX_ANSWER and mark.marker in ("box", "tag"):
             return mark.text
@@ -69,17 +75,20 @@ def read_gold(text: str, name: str) -> str:
 
 def _without_prose(text: str) -> str:
     """Of "There are 54 jars in 6 rows.", "54 jars". Words that qualify the maths stay, as in "not 54"."""
-    first = maths.start() if (maths := _MATHS.search(text)) and not re.match(r"\w+\. ", text) else 0
-    if (remark := _REMARK.search(text, first)) and text.count("{", 0, remark.start()) == text.count(
-        "}", 0, remark.start()
-    ):
-        text = text[: remark.start()]
+    text = _before(_SENTENCE_END.search(text), text)
+    text = _before(_REMARK.search(text, maths.start() if (maths := _MATHS.search(text)) else 0), text)
     lead = _LEAD_IN.match(text)
     if lead and _MATHS.search(text, lead.end()) and "\\text" not in lead[0] and not _PART_OF_THE_ANSWER.search(lead[0]):
         text = text[lead.end() :]
     if _MATHS.match(text.lstrip("-−")) and "\\text" not in text:
         text = _CIRCUMSTANCE.split(text)[0]
     return re.sub(r"(?<!\b[ap]\.m)(?<!\\right)[.,;]$", "", text)
+
+
+def _before(found: re.Match[str] | None, text: str) -> str:
+    """The text up to a match, unless that lies within braces."""
+    start = text[: found.start()] if found else text
+    return start if start.count("{") == start.count("}") else text
 
 
 def _tidy(answer: str) -> str:
