@@ -213,11 +213,12 @@ def test_bad_requests_get_errors_in_the_apis_form_and_the_server_stays_up(script
     cases += [(json.dumps({"messages": [{"role": "user", "content": "boom"}]}), 500)]
     with served(max_request_bytes=10_000) as (http, client):
         for body, status in cases:
-            answer = http.post("/chat/completions", content=body)
+            answer = http.post("/chat/completions", content=body, headers={"Content-Type": "application/json"})
             assert (answer.status_code, set(answer.json()["error"])) == (status, {"message", "type", "param", "code"})
         assert [http.get(path).status_code for path in ("/chat/completions", "/absent")] == [405, 404]
         with socket.create_connection((http.base_url.host, http.base_url.port)) as torn:
-            torn.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
+            torn.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n")
+            torn.sendall(b"Content-Type: application/json\r\n\r\n{")
         with pytest.raises(openai.BadRequestError, match="do not fit the context of 8192") as refusal:
             texts(client, max_completion_tokens=9000)
         assert refusal.value.code == "context_length_exceeded"
@@ -225,6 +226,26 @@ def test_bad_requests_get_errors_in_the_apis_form_and_the_server_stays_up(script
             streamed(client, [{"role": "user", "content": "boom"}])
         parts = [{"role": "developer", "content": [{"type": "text", "text": "Hi"}]}, *HELLO]
         assert texts(client, parts, stream=False, user="me", presence_penalty=0, stop=["."]) == ["1"]
+
+
+def test_what_a_web_page_could_send_is_refused(script):
+    shown, body, as_json = script(lambda prompt: "Hi"), json.dumps({"messages": HELLO}), "application/json"
+    names = "page.example", "page.example:8000", "localhost.page.example", "127.0.0.1.page.example", "0.0.0.0", "["
+    refused = [({"Content-Type": as_json, "Host": name}, 403) for name in names]
+    refused += [({"Content-Type": as_json, "Origin": x}, 403) for x in ("null", *(f"http://{x}" for x in names))]
+    refused += [({"Content-Type": x}, 415) for x in ("text/plain", f"text/plain; {as_json}", "multipart/form-data")]
+    refused += [({}, 415), ({"Content-Type": "text/plain", "Host": names[0], "Origin": f"http://{names[0]}"}, 403)]
+    with served() as (http, client):
+        for headers, status in refused:
+            answer = http.post("/chat/completions", content=body, headers=headers)
+            assert answer.status_code == status and answer.json()["error"]["message"], headers
+        assert http.get("/models", headers={"Host": names[0]}).status_code == 403 and not shown
+        preflight = {"Origin": "http://localhost:3000", "Access-Control-Request-Method": "POST"}
+        assert http.options("/chat/completions", headers=preflight).status_code == 405
+        for name in "localhost:9000", "127.0.0.1", "[::1]:8000":
+            headers = {"Content-Type": "Application/JSON; charset=utf-8", "Host": name}
+            assert http.post("/chat/completions", content=body, headers=headers).status_code == 200
+        assert texts(client) == ["Hi"]
 
 
 def test_waiting_requests_get_their_own_answers_and_a_full_queue_says_so(script):

@@ -8,6 +8,7 @@ import logging
 import socket
 import threading
 import time
+import urllib.parse
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 
@@ -43,11 +44,11 @@ def listen(host: str, port: int) -> socket.socket:
 @contextlib.contextmanager
 def serving(listener: socket.socket, backend: Backend, *, name: str, max_request_bytes: int) -> Iterator[str]:
     """Answers requests in a thread of its own, and gives the base URL."""
-    app = _make_app(backend, name, max_request_bytes)
+    host, port = listener.getsockname()[:2]
+    app = _make_app(backend, name, max_request_bytes, loopback=ipaddress.ip_address(host).is_loopback)
     settings = uvicorn.Config(app, log_config=None, log_level="error", lifespan="off", timeout_graceful_shutdown=2)
     server = uvicorn.Server(settings)
     thread = threading.Thread(target=server.run, args=([listener],), name="endpoint", daemon=True)
-    host, port = listener.getsockname()[:2]
     thread.start()
     try:
         yield f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
@@ -56,8 +57,19 @@ def serving(listener: socket.socket, backend: Backend, *, name: str, max_request
         thread.join()
 
 
-def _make_app(backend: Backend, name: str, max_request_bytes: int) -> fastapi.FastAPI:
-    app = fastapi.FastAPI(openapi_url=None)
+def _make_app(backend: Backend, name: str, max_request_bytes: int, *, loopback: bool) -> fastapi.FastAPI:
+    async def refuse_web_pages(request: fastapi.Request) -> None:
+        """Any page in a browser can send requests here. If it points its own name at this address, it can read too."""
+        headers = request.headers
+        if loopback and not _is_loopback(f"//{headers.get('host', '')}"):
+            raise RefusalError(403, "foreign_host", "This server answers only under the name localhost or 127.0.0.1.")
+        if "origin" in headers and not _is_loopback(headers["origin"]):
+            raise RefusalError(403, "foreign_origin", "This server does not answer web pages.")
+        media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        if request.method == "POST" and media_type != "application/json":
+            raise RefusalError(415, "invalid_request", "Send the header Content-Type: application/json.")
+
+    app = fastapi.FastAPI(openapi_url=None, dependencies=[fastapi.Depends(refuse_web_pages)])
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "vpo_jax"}
 
     @app.get("/v1/models")
@@ -74,8 +86,12 @@ def _make_app(backend: Backend, name: str, max_request_bytes: int) -> fastapi.Fa
             chunks = Chunks(name, usage=bool(asked.stream_options and asked.stream_options.include_usage))
             return StreamingResponse(_stream(answer, chunks), media_type="text/event-stream")
         except Exception as error:
-            refusal = _as_refusal(error)
-            return JSONResponse(as_error(refusal), refusal.status)
+            return await refused(request, error)
+
+    @app.exception_handler(RefusalError)
+    async def refused(request: fastapi.Request, error: Exception) -> JSONResponse:
+        refusal = _as_refusal(error)
+        return JSONResponse(as_error(refusal), refusal.status)
 
     @app.exception_handler(HTTPException)
     async def unknown(request: fastapi.Request, error: HTTPException) -> JSONResponse:
@@ -83,6 +99,14 @@ def _make_app(backend: Backend, name: str, max_request_bytes: int) -> fastapi.Fa
         return JSONResponse(as_error(RefusalError(error.status_code, "unknown_url", message)), error.status_code)
 
     return app
+
+
+def _is_loopback(url: str) -> bool:
+    try:
+        host = urllib.parse.urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 async def _read_body(request: fastapi.Request, limit: int) -> bytes:
