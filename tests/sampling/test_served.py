@@ -11,6 +11,8 @@ import pytest
 import vpo_jax
 from vpo_jax import EvalConfig, SearchConfig, UserError
 from vpo_jax.cli.main import main
+from vpo_jax.sampling.protocol import Request, Sampling
+from vpo_jax.sampling.served import Endpoint, ServedChat, connect
 
 FILEOPS = Path(__file__).parents[1] / "methods" / "recorded" / "fileops"
 KEY = "sk-not-to-be-stored"
@@ -67,7 +69,6 @@ class Handler(http.server.BaseHTTPRequestHandler):
         status, content = answer if isinstance(answer, tuple) else (200, answer)
         self.send_response(status)
         self.send_header("Content-Type", "text/html" if isinstance(content, str) else "application/json")
-        self.send_header("Retry-After-Ms", "1")
         self.end_headers()
         self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
 
@@ -79,6 +80,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def server(monkeypatch):
     for name in ("sampling.chat.Chat.load", "run.loading.ModelSource.find"):
         monkeypatch.setattr(f"vpo_jax.{name}", lambda *_, **__: pytest.fail("It looked for a local model."))
+    monkeypatch.setattr("vpo_jax.client._FIRST_BACKOFF", 0.001)
     with Server() as running:
         threading.Thread(target=running.serve_forever, args=(0.01,)).start()
         yield running
@@ -147,6 +149,31 @@ def test_a_strict_server_is_sent_only_what_it_takes_and_the_rest_is_named(server
             evaluate(server, **{name: value})
 
 
+def test_a_mistral_tokenizer_is_sent_no_template_arguments(server):
+    refused = refusal("chat_template is not supported for Mistral tokenizers.")
+    server.answer = lambda body: refused if "chat_template_kwargs" in body else completion()
+    assert evaluate(server).metrics["reward/right"] == 1
+    with pytest.raises(UserError, match="--thinking needs it"):
+        evaluate(server, thinking=True)
+
+
+def test_a_reasoning_model_is_evaluated_only_at_the_temperature_that_it_has(server, tmp_path):
+    def answer(body):
+        for name in sorted(body.keys() - {"model", "messages", "seed", "max_completion_tokens"}):
+            return 400, {"error": {"message": "Unsupported parameter.", "param": name}}
+        short = is_trial(body) or question(body) == 0
+        return refusal("... because max_tokens or model output limit was reached.") if short else completion()
+
+    server.answer = answer
+    with pytest.raises(UserError, match=r"--temperature=0\.7 needs it\. Pass --temperature=1"):
+        evaluate(server)
+    with pytest.raises(UserError, match="Pass --top_p=1"):
+        evaluate(server, temperature=1, top_p=0.9)
+    rows = evaluate(server, temperature=1, pool=1, out=tmp_path).candidates
+    assert [(row.text, row.tokens) for row in rows] == [("", 512), ("4", 3), ("4", 3)]
+    assert json.loads((tmp_path / "results.json").read_text())["temperature"] == 1
+
+
 def test_reasoning_that_the_server_split_off_is_put_back(server):
     replies = [
         completion(reasoning_content="hm"),
@@ -156,6 +183,8 @@ def test_reasoning_that_the_server_split_off_is_put_back(server):
     server.answer = lambda body: completion() if is_trial(body) else replies[int(body["messages"][0]["content"][-1])]
     rows = evaluate(server, pool=1).candidates
     assert [(x.text, x.tokens) for x in rows] == [("<think>hm</think>4", 3), ("<think>is it 4?", 9), ("", 3)]
+    server.answer = lambda body: completion("is it 4", "length")
+    assert evaluate(server, pool=1, thinking=True).candidates[0].text == "<think>is it 4"
 
 
 def test_search_revises_and_takes_confidence_from_the_top_logprobs(server):
@@ -199,7 +228,8 @@ def test_the_key_goes_to_the_server_and_nowhere_else(server, monkeypatch, tmp_pa
         (refusal("slow down", 429), "Lower --endpoint_requests"),
         (refusal("the context is full"), "the context is full.*more context"),
         ("<html>", "base URL"),
-        ({"choices": []}, "did not answer with a chat completion"),
+        ({"choices": []}, "has no `choices`.*base URL"),
+        (refusal("bad role"), "bad role.*Change the setting"),
         (completion() | {"usage": None}, "gives no `usage`"),
         (completion(tokens=200), "ignores the limit"),
     ],
@@ -211,15 +241,60 @@ def test_what_a_server_cannot_give_is_named_at_the_first_request(server, answer,
     assert all(map(is_trial, server.bodies))
 
 
-def test_a_failure_cancels_the_requests_that_are_under_way(server):
+BROKEN = [completion("no", "error"), completion("no", "abort"), "", {}, {"choices": [{}]}, completion() | {"usage": {}}]
+
+
+def question(body):
+    return int(body["messages"][0]["content"].split()[1])
+
+
+def test_a_reply_that_the_server_aborts_or_garbles_is_asked_for_again(server):
+    faults = list(BROKEN)
+    server.answer = lambda body: faults.pop() if faults and not is_trial(body) else completion()
+    result = evaluate(server, pool=1, endpoint_requests=1)
+    assert [row.text for row in result.candidates] == ["4"] * 3 and len(server.bodies) == 1 + len(BROKEN) + 3
+
+
+def test_a_request_that_keeps_failing_leaves_only_its_reply_unscored(server, tmp_path):
+    faults = [*BROKEN, refusal("down", 500), refusal("the context is full"), refusal("flagged", 403)]
+    server.answer = lambda body: completion() if is_trial(body) or question(body) >= 9 else faults[question(body)]
+    data = [{"prompt": f"Question {i}"} for i in range(20)]
+    result = evaluate(server, data=data, pool=1, endpoint_requests=1, out=tmp_path)
+    assert [row.prompt_id for row in result.candidates] == [str(i) for i in range(9, 20)]
+    assert result.metrics["reward/right"] == 1 and (tmp_path / "results.json").exists()
+
+
+@pytest.mark.parametrize("fault", [refusal("down", 503), refusal("the key has expired", 401)])
+def test_a_server_that_dies_is_given_up_and_what_it_wrote_is_kept(server, fault, tmp_path, caplog):
+    server.answer = lambda body: completion() if len(server.bodies) <= 1 + 10 else fault
+    result = evaluate(server, pool=10, endpoint_requests=1, out=tmp_path)
+    assert [row.prompt_id for row in result.candidates] == ["0"] * 10 and result.metrics["reward/right"] == 1
+    assert len((tmp_path / "candidates.jsonl").read_text().splitlines()) == 10
+    assert len(server.bodies) <= 11 + 7 + 3 and "No more requests are sent" in caplog.text
+
+
+def test_a_server_that_gives_no_reply_at_all_is_an_error(server):
+    server.answer = lambda body: completion() if is_trial(body) else refusal("over the maximum context length")
+    with pytest.raises(UserError, match="more context, or lower --max_new_tokens"):
+        evaluate(server)
+
+
+def test_a_chat_that_the_model_made_too_long_is_not_left_out(server):
     def answer(body):
-        if body["messages"][0]["content"] == "Question 1":
-            return refusal("too long")
-        return completion() if is_trial(body) or server.over.wait() else None
+        return refusal("over the maximum context length") if len(body["messages"]) > 2 else completion("Hm.")
 
     server.answer = answer
-    with pytest.raises(UserError, match="too long"):
-        evaluate(server)
+    settings = {"task": "fileops", "task_options": {"turns": 2}, "data": None, "prompts": 2, "pool": 1}
+    assert [[x["reply"] for x in row.turns] for row in evaluate(server, **settings).candidates] == [["Hm.", ""]] * 2
+
+
+def test_leaving_cancels_the_requests_that_are_under_way(server):
+    server.answer = lambda body: completion() if is_trial(body) or question(body) == 1 or server.over.wait() else None
+    endpoint, chat = Endpoint(url=server.url, model="one", thinking=False, requests=2, timeout=600), ServedChat()
+    prompts = [chat.prompt_ids([{"role": "user", "content": record["prompt"]}]) for record in QUESTIONS]
+    with connect(endpoint, chat, Sampling(temperature=1, max_new_tokens=9)) as sampler:
+        sampler.submit([Request(i, i, prompt, [0, 0]) for i, prompt in enumerate(prompts)])
+        assert list(next(filter(None, sampler.results()))) == [1]
 
 
 def test_a_server_that_is_silent_absent_or_has_several_models_is_named(server, monkeypatch):

@@ -19,7 +19,6 @@ class Handler(http.server.BaseHTTPRequestHandler):
         status, body = reply if isinstance(reply, tuple) else (200, self.server.completion(reply))
         self.send_response(status if self.path == "/v1/chat/completions" else 404)
         self.send_header("Content-Type", "text/html" if isinstance(body, str) else "application/json")
-        self.send_header("Retry-After", "0.01")
         self.end_headers()
         self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
 
@@ -52,6 +51,7 @@ def _endpoint():
 
 @pytest.fixture
 def endpoint(_endpoint, monkeypatch):
+    monkeypatch.setattr("vpo_jax.client._FIRST_BACKOFF", 0.001)
     monkeypatch.delenv("JUDGE_API_KEY", raising=False)
     _endpoint.requests, _endpoint.script, _endpoint.judge = [], [], lambda case: {"clear": 10, "right": 5}
     return _endpoint

@@ -47,7 +47,8 @@ class Judge(Judged, SingleTurnTask):
     """A task whose rewards are a model's scores, from any OpenAI-compatible endpoint. `score` gives them to your own.
 
     Each criterion of the `rubric`, or else of the record's own, is a dimension from 0 to 1. With `task`, they are added
-    to that task's dimensions. An answer on which the judge fails is unscored.
+    to that task's dimensions. An answer that the judge refuses, or gives no verdict on, scores the floors.
+    Only an outage leaves it unscored.
     """
 
     name = "judge"
@@ -76,7 +77,7 @@ class Judge(Judged, SingleTurnTask):
             object.__setattr__(self, name, getattr(inner, name))
 
     async def score(self, record: Record, answer: str) -> dict[str, float]:
-        """Each criterion's score from 0 to 1. If the judge fails, it raises, which leaves the answer unscored."""
+        """Each criterion's score from 0 to 1. If there is no verdict, it raises: let the error through."""
         rubric, shown = self._criteria(record), answer if self.reasoning else after_reasoning(answer)
         if not shown.strip():  # There is no answer, which is not the judge's failure.
             return {criterion.name: 0.0 for criterion in rubric}

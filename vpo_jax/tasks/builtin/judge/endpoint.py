@@ -1,15 +1,16 @@
 """The settings that both judged tasks share, and their calls to an OpenAI-compatible endpoint."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import os
 import re
-import urllib.parse
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from vpo_jax.errors import UserError, import_extra
+from vpo_jax.client import MAX_PAUSE, Client, OutageError, RefusedError, RequestError, check_url, key_in
+from vpo_jax.errors import UserError
 from vpo_jax.tasks.awaiting import event_loop, resolve
 from vpo_jax.tasks.base import NoVerdictError, Task
 from vpo_jax.tasks.builtin.judge import protocol
@@ -19,12 +20,16 @@ from vpo_jax.types import Json, Message, Record, Value
 
 _KEY_VARIABLE = "JUDGE_API_KEY"  # not the client's own, whose key is meant for one host alone
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
-_MAX_PAUSE = 60  # seconds that the deadline allows between two tries
 _TRIAL = {"prompt": [{"role": "user", "content": "What is 2 + 2?"}], "answer": "4"}
-
-
-class _TransientError(NoVerdictError):
-    """The endpoint is set up rightly, and may well answer the next request."""
+_TRIAL_RUBRIC = (Criterion("right", "The answer is right."),)
+_TRIAL_RETRIES = 1
+_SLACK = 30  # seconds for a worker to import and start the client
+_REFUSED_OPTIONS = {  # by the field that a server's refusal names
+    "temperature": "temperature=none, which leaves it to the server",
+    "max_completion_tokens": "max_tokens=none",
+    "response_format": "json_schema=false",
+}
+_shared_client = functools.cache(Client)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,7 +57,7 @@ class Judged(Task):
         if not _VARIABLE.fullmatch(self.api_key_env):  # It may be the key itself, so it is not shown.
             raise UserError("api_key_env is the name of an environment variable, in capitals. Put the key in that.")
         if not (self.base_url.startswith("env:") and _VARIABLE.fullmatch(self.base_url[4:])):
-            _check_url(self.base_url, "The judge's base_url", stored=True)
+            check_url(self.base_url, "The judge's base_url", self.api_key_env)
         if not self.model.strip():
             raise UserError("The judge's model is empty. Give the name under which the endpoint serves it.")
         check_counts(self, "scale", among=range(1, 101))
@@ -67,18 +72,17 @@ class Judged(Task):
 
     def load(self) -> None:
         """Makes one small request, so that a wrong address, key, model or setting is named before the first step."""
-        trial = (Criterion("right", "The answer is right."),)
         try:
-            resolve(self._complete(self._request(trial, _TRIAL), min(self.retries, 1)))
-        except _TransientError:
-            pass
-        except NoVerdictError as error:
-            raise UserError(f"A trial request failed. {error} Check the judge's options, and its server.") from None
+            resolve(self._try_out(min(self.retries, _TRIAL_RETRIES)))
+        except RequestError as error:
+            busy = isinstance(error, OutageError) and error.status not in (None, 200)
+            if not busy:
+                raise UserError(f"A trial request failed. {self._explained(error)}") from None
 
     @property
     def _patience(self) -> float:
-        """Seconds that a verdict may take, with all its tries."""
-        return (self.retries + 1) * self.timeout + self.retries * _MAX_PAUSE
+        """Seconds within which a verdict, with all its tries and a trial request, ends one way or another."""
+        return (self.retries + 2) * self.timeout + self.retries * MAX_PAUSE + _SLACK
 
     def _inner_options(self) -> Json:
         if not isinstance(self.options, str):
@@ -91,8 +95,8 @@ class Judged(Task):
     async def _verdict(
         self, rubric: Rubric, prompt: Sequence[Message], answer: str, others: Record
     ) -> dict[str, float]:
-        """Each criterion's score from 0 to 1, or a `NoVerdictError`."""
-        asking = self._complete(self._request(rubric, {**others, "prompt": prompt, "answer": answer}), self.retries)
+        """Each criterion's score from 0 to 1. An outage is a `NoVerdictError`, and what the answer causes is not."""
+        asking = self._ask(self._request(rubric, {**others, "prompt": prompt, "answer": answer}))
         # The client's connections belong to one loop, whichever the caller's is.
         reply = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asking, event_loop()))
         return protocol.read_verdict(reply, rubric, self.scale, answer)
@@ -106,68 +110,53 @@ class Judged(Task):
         messages = protocol.request_messages(self.subject, rubric, self.scale, case)
         return {"model": self.model, "messages": messages} | {key: x for key, x in optional.items() if x is not None}
 
-    async def _complete(self, request: Json, retries: int) -> str:
-        """The judge's reply. The client tries again after a rate limit, a timeout or a fault of the server."""
-        openai, key, judge = import_extra("openai", "openai"), self._key(), f"The judge at {self.base_url}"
-
-        def hidden(text: object) -> str:  # A server may repeat the key, and a run stores what its verifier said.
-            return str(text).replace(key, "***") if key else str(text)
-
+    async def _ask(self, request: Json) -> str:
+        """The text of the judge's reply."""
+        client = self._client()
         try:
-            response = await _client(self._url(), key, self.timeout, retries).chat.completions.create(**request)
-            reply: str = (choice := response.choices[0]).message.content or ""
-        except openai.APIStatusError as error:
-            status, said = error.status_code, f"{judge} answered {error.status_code}: {hidden(error.body):.300}."
-            if status in (401, 403):
-                raise UserError(f"{said} Put a key that may use {self.model!r} in ${self.api_key_env}.") from None
-            if status == 404:
-                raise UserError(f"{said} Check the model's name, and that base_url ends in /v1.") from None
-            if status == 429:
-                raise _TransientError(f"{said} Lower --concurrency, or raise the option `retries`.") from None
-            raise (_TransientError if status >= 500 else NoVerdictError)(said) from None
-        except openai.APITimeoutError:
-            raise NoVerdictError(f"{judge} did not answer within timeout={self.timeout:g} seconds.") from None
-        except openai.APIConnectionError as error:
-            raise NoVerdictError(f"{judge} cannot be reached ({hidden(error.__cause__)}).") from None
-        except UserError:
-            raise
-        except (openai.APIError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise NoVerdictError(f"{judge} gave no chat completion ({hidden(error):.200}).") from None
+            choice = await client.complete(request, lambda completion: completion.choices[0], self.retries)
+        except OutageError as error:
+            raise NoVerdictError(self._explained(error)) from None
+        except RequestError as error:
+            if not isinstance(error, RefusedError):
+                await self._check_access(error)
+            raise protocol.VerdictError(f"The judge at {self.base_url} {error}.") from None
         if choice.finish_reason == "length":
-            raise _TransientError(f"{judge} was cut off by its token limit. Raise the option `max_tokens`.")
-        return hidden(reply) if len(key) > 8 else str(reply)  # A local server's key may be a word, or a digit.
+            raise protocol.VerdictError("The judge was cut off by its token limit. Raise the option `max_tokens`.")
+        if "content_filter" in str(choice.finish_reason).lower():
+            raise protocol.VerdictError("The judge's server has filtered the request or the verdict.")
+        return client.hidden(choice.message.content or "", words=False)
 
-    def _key(self) -> str:
-        key = os.environ.get(self.api_key_env, "").strip()
-        if (not key and self.api_key_env != _KEY_VARIABLE) or not (key.isascii() and key.isprintable()):
+    async def _check_access(self, error: RequestError) -> None:
+        """Status 403 or 451 may be a filter's answer to one text. Otherwise the key or the address is wrong."""
+        if error.status in (403, 451):
+            with contextlib.suppress(RequestError):
+                return await self._try_out(0)
+        raise UserError(self._explained(error)) from None
+
+    async def _try_out(self, retries: int) -> None:
+        await self._client().complete(self._request(_TRIAL_RUBRIC, _TRIAL), lambda _: None, retries)
+
+    def _explained(self, error: RequestError) -> str:
+        """The failure, with the remedy that fits it."""
+        if isinstance(error, RefusedError):
+            named = [fix for word, fix in _REFUSED_OPTIONS.items() if word in str(error)]
+            remedy = f"Set the option {named[0]}" if named else "Check the judge's options"
+        elif isinstance(error, OutageError) and error.timed_out:
+            remedy = "Raise the option `timeout`, or lower --concurrency"
+        elif error.status in (401, 403):
+            remedy = f"Put a key that may use {self.model!r} in ${self.api_key_env}"
+        elif error.status == 429:
+            remedy = "Lower --concurrency, or raise the option `retries`"
+        else:
+            remedy = "Check the server, the model's name, and that base_url ends in /v1"
+        return f"The judge at {self.base_url} {error}. {remedy}."
+
+    def _client(self) -> Client:
+        url, key = self.base_url, key_in(self.api_key_env)
+        if not key and self.api_key_env != _KEY_VARIABLE:
             raise UserError(f"The environment variable {self.api_key_env} holds no key. Set it to the judge's key.")
-        return key
-
-    def _url(self) -> str:
-        if not self.base_url.startswith("env:"):
-            return self.base_url
-        _check_url(url := os.environ.get(self.base_url[4:], ""), f"The variable {self.base_url[4:]}", stored=False)
-        return url
-
-
-def _check_url(url: str, what: str, *, stored: bool) -> None:
-    """No message shows the address, which may hold a secret."""
-    try:
-        parts = urllib.parse.urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
-        raise UserError(f"{what} is no address. Give the endpoint's, in the form http://HOST:PORT/v1.")
-    if stored and ("@" in parts.netloc or parts.query):
-        raise UserError(
-            f"{what} has a password or a query, which the run would store. Put the key in ${_KEY_VARIABLE}, or the "
-            "whole address in a variable, as in base_url=env:JUDGE_URL."
-        )
-
-
-@functools.cache
-def _client(url: str, key: str, timeout: float, retries: int) -> Value:
-    """A server that wants no key still gets one, or else the client would look for its own."""
-    openai = import_extra("openai", "openai")
-    return openai.AsyncOpenAI(base_url=url, api_key=key or "none", timeout=timeout, max_retries=retries)
+        if url.startswith("env:"):
+            url = os.environ.get(variable := url[4:], "").strip()
+            check_url(url, f"The variable {variable}", self.api_key_env, stored=False)
+        return _shared_client(url, key, self.timeout)

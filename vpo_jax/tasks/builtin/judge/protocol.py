@@ -6,7 +6,6 @@ import re
 import reprlib
 from collections.abc import Iterator
 
-from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.tasks.builtin.judge.rubric import Rubric
 from vpo_jax.tasks.parsing import after_reasoning
 from vpo_jax.types import Json, Message, Record
@@ -15,6 +14,10 @@ from vpo_jax.types import Json, Message, Record
 _CONTROL = re.compile(r"<(?=[|｜]|\w+\|>|/?(?:s|bos|eos|think|\w+_of_turn)>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])")
 _BACKSLASH = re.compile(r'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')  # an escape of JSON's, or a stray one as in \sqrt
 _OBJECT = re.compile(r'\{\s*"')
+
+
+class VerdictError(Exception):
+    """The judge is up, and gave no verdict on this answer. The answer may be the cause, so it scores the floors."""
 
 
 def request_messages(subject: str, rubric: Rubric, scale: int, case: Record) -> list[Message]:
@@ -54,9 +57,9 @@ def read_verdict(reply: str, rubric: Rubric, scale: int, answer: str) -> dict[st
     text = reply if reply.lstrip().startswith("{") else after_reasoning(reply)  # A reason may mention </think>.
     found = [x["scores"] for source, x in _objects(text) if "scores" in x and _bare(source) not in quotable]
     if not found or not isinstance(found[0], dict):
-        raise NoVerdictError(f'The judge\'s reply has no JSON object with "scores" of its own: {reply!r:.300}')
+        raise VerdictError(f'The judge\'s reply has no JSON object with "scores" of its own: {reply!r:.300}')
     if any(scores != found[0] for scores in found):
-        raise NoVerdictError(f"The judge's reply has several verdicts that differ: {reply!r:.300}")
+        raise VerdictError(f"The judge's reply has several verdicts that differ: {reply!r:.300}")
     return {criterion.name: _score(criterion.name, found[0].get(criterion.name), scale) for criterion in rubric}
 
 
@@ -65,7 +68,7 @@ def _score(name: str, given: object, scale: int) -> float:
         with contextlib.suppress(ValueError, OverflowError):
             if 0 <= (score := float(given)) <= scale:
                 return score / scale
-    raise NoVerdictError(f"The judge gave {reprlib.repr(given)} for {name!r}, which is no score from 0 to {scale}.")
+    raise VerdictError(f"The judge gave {reprlib.repr(given)} for {name!r}, which is no score from 0 to {scale}.")
 
 
 def _objects(text: str) -> Iterator[tuple[str, Json]]:
@@ -76,7 +79,7 @@ def _objects(text: str) -> Iterator[tuple[str, Json]]:
         try:
             value, position = decoder.raw_decode(text, opening.start())
         except (ValueError, RecursionError):
-            raise NoVerdictError(f"The judge's reply has a JSON object that is broken: {text!r:.300}") from None
+            raise VerdictError(f"The judge's reply has a JSON object that is broken: {text!r:.300}") from None
         yield text[opening.start() : position], value
 
 
