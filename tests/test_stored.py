@@ -8,15 +8,14 @@ import numpy as np
 import pytest
 
 import vpo_jax
-from vpo_jax.files import RUN_FORMAT
 
 STORED = Path(__file__).with_name("stored")
 
 
-@pytest.fixture(params=range(1, RUN_FORMAT + 1))
+@pytest.fixture(params=sorted(folder.name for folder in STORED.iterdir()))
 def stored(request, tmp_path, monkeypatch):
     """A copy, as the working folder. A run names its starting model by a full path, for which "base" stands."""
-    copy = shutil.copytree(STORED / f"format-{request.param}", tmp_path / "copy")
+    copy = shutil.copytree(STORED / request.param, tmp_path / "copy")
     for path in [*copy.glob("*/config.json"), *copy.glob("*/checkpoints/*/progress/metadata")]:
         path.write_text(path.read_text().replace(': "base"', f": {json.dumps(str(copy / 'base'))}"))
     monkeypatch.chdir(copy)
@@ -31,9 +30,10 @@ def test_a_stored_run_gives_its_logits_exports_and_goes_on(stored, run, rank):
 
     before, settings = vpo_jax.read_metrics(run), json.loads(Path(run, "config.json").read_text())["config"]
     assert settings["lora_rank"] == rank
-    vpo_jax.train(vpo_jax.TrainConfig(**settings | {"steps": 3}))
+    vpo_jax.train(vpo_jax.TrainConfig(**settings | {"steps": 3} if rank else {"out": run, "steps": 3}))
     *kept, added = vpo_jax.read_metrics(run)
     assert kept == before and added["step"] == 3 and added["sampled_tokens"] > before[-1]["sampled_tokens"]
+    assert json.loads(Path(run, "config.json").read_text())["kept"] == [2]  # Other runs may have started from it.
     assert added.keys() >= before[-1].keys()
 
 

@@ -1,18 +1,26 @@
 """The JSON files that the package stores, and the folders that hold them."""
 
 import contextlib
+import glob
 import itertools
 import json
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+import filelock
 
 from vpo_jax.errors import UserError
 from vpo_jax.types import Json, Record
 
-RUN_FORMAT = 2  # of a run folder; docs/run-formats.md says what each number means
+RUN_FORMAT = 3  # of a run folder; docs/run-formats.md says what each number means
+
+
+class FolderTakenError(UserError):
+    """Another process has filled the folder that this one was making."""
 
 
 def read_json(path: Path) -> Json:
@@ -49,11 +57,31 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 @contextlib.contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """A scratch folder that becomes `target` once it is whole. It clears away those of writers that were killed."""
+    with writing(target):
+        for left in target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+            with contextlib.suppress(filelock.Timeout), filelock.FileLock(left / ".lock", timeout=0):
+                shutil.rmtree(left, ignore_errors=True)
+        scratch = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.partial")
+        try:
+            (scratch / "new").mkdir(parents=True)
+            with filelock.FileLock(scratch / ".lock"):
+                yield scratch / "new"
+                if target.exists() and any(target.iterdir()):
+                    raise FolderTakenError(f"{target} exists and is not empty. Choose another --out, or remove it.")
+                (scratch / "new").rename(target)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Names the file and the remedy, which the error of a full disk does not."""
     try:
         yield
     except OSError as error:
+        error = error.__cause__ if isinstance(error.__cause__, OSError) else error  # That of a file within `path`.
         remedy = "Free some space or make it writable, and run the same command again."
         raise type(error)(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
 

@@ -80,7 +80,8 @@ class Kind(NamedTuple):
 
 
 def kinds_of(config: type) -> dict[str, Kind]:
-    return {name: Kind.of(hint) for name, hint in typing.get_type_hints(config, include_extras=True).items()}
+    hints = typing.get_type_hints(config, include_extras=True)
+    return {name: Kind.of(hints[name]) for name in defaults_of(config)}
 
 
 class Checked:

@@ -21,6 +21,7 @@ from vpo_jax.run.edits import code_checksums
 from vpo_jax.sampling.engine import Engine
 
 EVALUATED = {"eval_every": 2, "eval_prompts": 4, "eval_pool": 8, "steps": 3, "keep_checkpoints": 1}
+TOOL = "import vpo_jax\ndef find(word: str):\n"
 REWARD = "import vpo_jax\n\n@vpo_jax.task(dimensions=['a'])\ndef reward(record, answer):\n    return {}\n"
 
 
@@ -160,19 +161,20 @@ def test_lost_lines_of_the_metrics_are_named(run, copy, caplog, kept, lost):
     assert caplog.messages == [f"{copy / 'metrics.jsonl'} has no line for these steps: {lost}."] * 2 * bool(lost)
 
 
-def test_an_edited_reward_is_announced_recorded_and_reported_as_another_task(run, tmp_path, caplog):
-    def train(reward, steps):
+def test_an_edited_reward_is_refused_until_it_is_accepted_and_the_old_checkpoints_stay(run, tmp_path, caplog):
+    def train(reward, steps, **settings):
         (tmp_path / "reward.py").write_text(REWARD.format(reward))
         data = {"data": RECORDS, "eval_data": tmp_path / "test.jsonl", "task_options": None}
-        return run(task=f"{tmp_path / 'reward.py'}:reward", **data, **EVALUATED | {"steps": steps})
+        return run(task=f"{tmp_path / 'reward.py'}:reward", **data, **EVALUATED | {"steps": steps} | settings)
 
     (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
     before = shutil.copytree(train("len(answer)", 1), tmp_path / "before")
     train("len( answer )  # Layout and comments are no edit.", 1)
-    assert "edited" not in caplog.text
-    folder = train("1 / (1 + len(answer))", 2)
-    assert f"The run's task ({tmp_path / 'reward.py'}:reward) has been edited since step 1." in caplog.text
-    assert "step 1 no longer counts as the best" in caplog.text
+    with pytest.raises(UserError, match=r"task \(.*reward.py:reward\) has been edited since step 1.*--accept_edits"):
+        train("1 / (1 + len(answer))", 2)
+    train("1 / (1 + len(answer))", 2, accept_edits=True)
+    folder = train("1 / (1 + len(answer))", 4, eval_every=0)
+    assert checkpoints(folder) == ["1", "2", "4"]  # the old reward's, the new one's best, and the last
     (edit,) = json.loads((folder / "config.json").read_text())["edits"]
     assert (edit["of"], edit["after_step"]) == ("task", 1) and edit["was"] != edit["is"]
     assert read_lines(folder / "metrics.jsonl")[1]["reward"] < 1
@@ -184,6 +186,31 @@ def test_an_edited_reward_is_announced_recorded_and_reported_as_another_task(run
     (tmp_path / "reward.py").write_text(REWARD.format("0.5"))
     vpo_jax.evaluate(vpo_jax.EvalConfig(run=folder, prompts=4, pool=8, mesh="fsdp=1", workers=1))
     assert "has been edited since the run was trained on it" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("source", "is_edit"),
+    [
+        ('"""{}"""\ndef own(record, answer):\n    """{}"""\n    return 1', False),
+        ('def own(record, answer):\n    """{}{}"""\n    return len(own.__doc__)', True),
+        (TOOL + '    """{}{}"""\nown = vpo_jax.tool_task([find], lambda record, answer: 1)', True),
+        (TOOL + '    """Finds."""\nown = vpo_jax.tool_task([find], lambda record, answer: 1)\nclass A: "{}{}"', False),
+    ],
+)
+def test_a_docstring_is_a_comment_unless_the_policy_may_read_it(tmp_path, source, is_edit):
+    config, path = vpo_jax.TrainConfig(task=f"{tmp_path / 'own.py'}:own"), tmp_path / "own.py"
+    found = [path.write_text(source.format(word, word)) and code_checksums(config) for word in ("One.", "Two.")]
+    assert (found[0] != found[1]) == is_edit
+
+
+def test_a_constant_that_a_function_reads_counts_and_a_run_of_format_2_keeps_its_own_checksum(tmp_path):
+    def checksum(sign, api_key="a", **run_format):
+        return code_checksums(vpo_jax.TrainConfig(task=lambda record, answer: sign * len(api_key)), **run_format)
+
+    assert checksum(1) == checksum(1, "b") != checksum(-1)
+    assert checksum(1, run_format=2) == checksum(-1, run_format=2)
+    (tmp_path / "own.py").write_text('def own(record, answer):\n    """Pays."""\n    return 1')
+    assert code_checksums(vpo_jax.TrainConfig(task=f"{tmp_path / 'own.py'}:own"), 2) == {"task": "f05874d1219dc726"}
 
 
 @pytest.mark.parametrize("part", ["task", "method", "loss", "optimizer"])

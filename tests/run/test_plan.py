@@ -6,6 +6,7 @@ from tests.support import plan_of
 from vpo_jax.files import differences
 from vpo_jax.methods.base import find_method, options_of
 from vpo_jax.methods.registry import METHODS, MethodFlags
+from vpo_jax.run.plan import warn_of_unread
 from vpo_jax.settings import defaults_of
 
 
@@ -32,6 +33,7 @@ def test_the_flags_are_the_built_in_methods_options_with_the_same_defaults():
 )
 def test_a_flag_that_nothing_reads_gets_a_warning(settings, warning, caplog):
     plan_of(**settings)
+    warn_of_unread(vpo_jax.TrainConfig(**{"model": "a/model"} | settings))
     assert caplog.messages == ([warning] if warning else [])
 
 

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import os
+import shutil
 from collections import Counter
 
 import jax
@@ -160,8 +161,8 @@ def test_a_checkpoint_from_four_devices_under_a_relative_path_resumes_on_one(run
 
 def test_checkpoints_kept_elsewhere_outlive_the_folder(run, tmp_path):
     whole = metrics_of(run("whole", steps=3))
-    run("lost", checkpoint_dir=tmp_path / "bucket")
-    assert metrics_of(run("found", steps=3, checkpoint_dir=tmp_path / "bucket")) == whole[2:]
+    shutil.rmtree(run(checkpoint_dir=tmp_path / "bucket"))
+    assert metrics_of(run(steps=3, checkpoint_dir=tmp_path / "bucket")) == whole[2:]
 
 
 def test_a_bucket_url_is_not_taken_for_a_folder(monkeypatch):

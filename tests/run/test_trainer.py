@@ -82,7 +82,8 @@ def test_a_method_brings_its_own_options_and_its_own_way_of_collecting(run):
     assert json.loads((folder / "config.json").read_text())["config"]["method_options"] == {"spare": 3}
     assert len(metrics_of(run(method=f"{OWN}:hardest", method_options={"spare": 3}))) == 2
     with pytest.raises(UserError, match=r"method_options is \{'spare': 3\} there and \{'spare': 2\} here"):
-        run(method=f"{OWN}:hardest", steps=3)
+        run(method=f"{OWN}:hardest", method_options={"spare": 2}, steps=3)
+    assert metrics_of(run(method=f"{OWN}:hardest", steps=3))[-1]["rollouts"] == 3 * 4 * 8
 
 
 def test_a_run_does_not_resume_under_another_loss_or_optimizer_of_the_same_name(run):
@@ -91,7 +92,7 @@ def test_a_run_does_not_resume_under_another_loss_or_optimizer_of_the_same_name(
 
     run(steps=1, **parts())
     for changed, named in [({"scale": 2.0}, "loss"), ({"rate": 0.1}, "optimizer"), ({"momentum": None}, "optimizer")]:
-        with pytest.raises(UserError, match=f"its {named} .* computes something else"):
+        with pytest.raises(UserError, match=f"The run's {named} .* has been edited"):
             run(**parts(**changed))
     assert len(metrics_of(run(**parts()))) == 2
 
@@ -165,6 +166,7 @@ def test_a_second_rollout_takes_further_problems_for_the_same_step(config):
         ({"method": vpo_jax.method(lambda key, x: x, defaults={"seed": 1})}, "Unknown default of a method"),
         ({"loss": lambda tokens: tokens.logprobs.mean()}, "without a sum or a mean"),
         ({"loss": lambda tokens: tokens.ratio}, "The loss failed: AttributeError"),
+        ({"method": "vpo", "candidates": 1000, "max_new_tokens": 8}, "cannot hold 1000 answers"),
         ({"loss": "plain"}, r"--loss=path/to/file\.py:name"),
         ({"optimizer": optax.sgd}, "Give one from optax"),
         ({"callbacks": print}, "must be a list"),

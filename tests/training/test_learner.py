@@ -29,7 +29,9 @@ def turn(context, tokens, logprobs):
 
 def sampled(b, g):  # Old log-probs lie around the new ones, so that every clip is met. 0 pads and ends.
     tokens = [*RNG.integers(44, size=LENGTHS[b][g] - 1), 0]
-    return Episode((turn(PROMPTS[b], tokens, RNG.normal(-4.5, 1, len(tokens))),), "done" if TRAINED[b, g] else "crash")
+    return Episode(
+        (turn(PROMPTS[b], tokens, RNG.normal(-4.5, 1, len(tokens))),), "done" if TRAINED[b, g] else "unscored"
+    )
 
 
 GROUPS = [Group(None, tuple(sampled(b, g) for g in range(4))) for b in range(3)]
@@ -101,6 +103,19 @@ def test_merging_equal_rows_and_taking_out_padding_leave_the_gradient_as_it_is(m
     assert len(rows) == 4 + 2 + 4 + 1 and all(kept_places(*x, shards) for x in pack(rows, batching, shards))
     assert_trees_close(results[1][0], results[0][0])
     assert_trees_close(results[1][1], results[0][1])
+
+
+@pytest.mark.parametrize(("shift", "scale", "count"), [(0, 1, 1), (1e-6, 1, 1), (-1, 1, 2), (0, 1e-7, 2)])
+@pytest.mark.parametrize("order", [1, -1])
+def test_equal_replies_merge_only_under_the_same_old_logprobs_and_advantages(shift, scale, count, order):
+    (first,) = GROUPS[0].episodes[0].turns
+    episodes = [
+        Episode((turn(first.context, first.reply.token_ids, first.reply.logprobs + x),), "done") for x in (0, shift)
+    ]
+    advantages = np.array([[1.0], [1.0 if scale == 1 else -1.0]]) * scale
+    batching = dataclasses.replace(step_plan().batching, compact=True)
+    (rows,) = minibatches([Group(None, (x,)) for x in episodes][::order], advantages[::order], batching)
+    assert len(rows) == count and sum(row.weights.sum() for row in rows) == pytest.approx(1)
 
 
 def test_a_small_budget_splits_groups_and_loses_no_row():

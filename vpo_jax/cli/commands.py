@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -242,6 +243,7 @@ class _Export:
 def _export(flags: _Export, hosts: Hosts) -> None:
     _need(flags, "run", "out")
     runtime.start(hosts)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The unfinished folder is then removed.
     vpo_jax.export(flags.run, flags.out, dtype=flags.dtype, mesh=flags.mesh, step=flags.step)
 
 

@@ -7,7 +7,6 @@ import json
 import logging
 import re
 import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -97,30 +96,25 @@ def _read_piece(tensors: Tree, piece: Piece, rows: range, rest: tuple[slice, ...
 
 def _check_tie(folder: Path, tensors: Tree) -> None:
     if not np.array_equal(tensors["lm_head.weight"][:8], tensors["model.embed_tokens.weight"][:8]):
-        logging.getLogger(__name__).warning(
-            "%s has an lm_head of its own, which is not used because its config ties the head to the embedding. "
-            "To use it, set tie_word_embeddings to false in config.json.",
-            folder,
+        raise UserError(
+            f"{folder} has an lm_head of its own, but its config ties the head to the embedding. To use that head, "
+            "set tie_word_embeddings to false in config.json."
         )
-
-
-@contextlib.contextmanager
-def new_folder(target: Path) -> Iterator[Path]:
-    """A scratch folder that becomes `target` once it is whole."""
-    scratch = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        scratch.mkdir(parents=True)
-        yield scratch
-        if not (target / "config.json").exists():  # Another process may have made the same folder meanwhile.
-            scratch.rename(target)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def copy_description(source: Path, target: Path) -> None:
     """Copies all of a model but its weights: config, tokenizer and chat template."""
-    for path in (path for pattern in _DESCRIPTION for path in source.glob(pattern)):
+    for path in _description(source):
         write_bytes(target / path.relative_to(source), path.read_bytes())
+
+
+def remove_description(folder: Path) -> None:
+    for path in _description(folder):
+        path.unlink()
+
+
+def _description(folder: Path) -> list[Path]:
+    return [path for pattern in _DESCRIPTION for path in folder.glob(pattern)]
 
 
 def write_weights(policy: Policy, folder: Path) -> None:
@@ -146,7 +140,10 @@ def write_weights(policy: Policy, folder: Path) -> None:
                     tensor[piece.first_row : piece.first_row + len(rows)] = rows
         index |= dict.fromkeys(tensors, file)
         if writes:
-            safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
+            try:
+                safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error).rpartition("error: ")[2]) from error
             shutil.copymode(folder / "config.json", folder / file)  # safetensors ignores the umask.
     if writes:
         if len(files) > 1:

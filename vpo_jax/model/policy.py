@@ -122,6 +122,16 @@ def merge_adapters(policy: Policy) -> Policy:
     return Policy(base.spec, params, policy.origin)
 
 
+def not_finite(policy: Policy) -> list[str]:
+    """The names of the weights that hold a NaN or an infinity."""
+    return [name for name, finite in jax.device_get(_finite(policy.params)).items() if not finite]
+
+
+@jax.jit
+def _finite(params: Params) -> dict[str, jax.Array]:
+    return {name: jnp.isfinite(weight).all() for name, weight in params.items()}
+
+
 def fingerprint(policy: Policy) -> int:
     """A checksum of the weights that is the same on every mesh, and in either type."""
     return int(_checksum(policy.params))

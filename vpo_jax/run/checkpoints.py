@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -15,7 +15,8 @@ from vpo_jax.files import check_renames
 from vpo_jax.model import hosts
 from vpo_jax.types import Json, Tree, Value
 
-_EVALUATED = "evaluated.json"
+_EVALUATED, _OWNER = "evaluated.json", "owner.json"
+_SAVED_NAME = r"(\d+|starting_model|starting_teacher)(\.orbax-checkpoint-tmp.*)?"
 
 
 class CheckpointError(OSError):
@@ -23,7 +24,7 @@ class CheckpointError(OSError):
 
 
 class Checkpoints:
-    """The last `keep` checkpoints and the best one, in a folder or under a bucket URL.
+    """The last `keep` checkpoints, the best one and those in `kept`, in a folder or under a bucket URL.
 
     Without `keep`, they are only read. Each holds the array trees "params" and "optimizer", and "progress",
     which is JSON. A step is saved before it is evaluated, so what that adds to the progress is a file beside them.
@@ -33,12 +34,13 @@ class Checkpoints:
         import orbax.checkpoint as ocp
 
         self.location = check_location(location)
+        self.kept: Collection[int] = ()
         self._ocp, self._keep, self._best = ocp, keep or 0, None
         if keep is None:
             options = ocp.CheckpointManagerOptions(create=False)
         else:
             _check_writable(self.location)
-            options = ocp.CheckpointManagerOptions(preservation_policy=self, cleanup_tmp_directories=True)
+            options = ocp.CheckpointManagerOptions(preservation_policy=self)
         with self._explained("open"):
             self._manager = ocp.CheckpointManager(self.location, options=options)
         if len(set(hosts.gather(self.latest is None))) > 1:
@@ -54,7 +56,46 @@ class Checkpoints:
 
     @property
     def latest(self) -> int | None:
-        return max(self._manager.all_steps(), default=None)
+        return max(self.steps, default=None)
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted(self._manager.all_steps())
+
+    def read_owner(self) -> Json | None:
+        """Which run's folder they belong to, if they lie outside it."""
+        with self._explained("read"):
+            file = self._manager.directory / _OWNER
+            return dict(json.loads(file.read_text())) if file.exists() else None
+
+    def write_owner(self, owner: Json) -> None:
+        with self._explained("write"):
+            self._write(self._manager.directory / _OWNER, owner)
+
+    def unfinished(self) -> list[Value]:
+        """The folders that are named like a save which was cut short.
+
+        Orbax's own clean-up is not used: in a bucket, it removes every folder that is no checkpoint.
+        """
+        names = [path for path in self._manager.directory.iterdir() if re.fullmatch(_SAVED_NAME, path.name)]
+        return [path for path in names if not self._ocp.utils.is_checkpoint_finalized(path)]
+
+    def has_copy(self, name: str) -> bool:
+        path = self._manager.directory / f"starting_{name}"
+        return bool(path.exists() and self._ocp.utils.is_checkpoint_finalized(path))
+
+    def save_copy(self, name: str, params: Tree) -> None:
+        """Keeps the weights of the run's starting "model" or "teacher", whose own source may be rotated away."""
+        with self._explained("write"), self._ocp.StandardCheckpointer() as saver:
+            saver.save(self._manager.directory / f"starting_{name}", params)
+
+    def remove_copies(self) -> None:
+        for name in filter(self.has_copy, ("model", "teacher")):
+            (self._manager.directory / f"starting_{name}").rmtree()
+
+    def restore_copy(self, name: str, like: Tree) -> Tree:
+        with self._explained("read"), self._ocp.StandardCheckpointer() as reader:
+            return reader.restore(self._manager.directory / f"starting_{name}", like)
 
     def find(self, step: int | str | None) -> int:
         """The checkpoint that a step's number, "best" or None, for the latest, stands for."""
@@ -62,7 +103,7 @@ class Checkpoints:
             raise UserError(f"The run has no checkpoint in {self.location} yet. Let it reach one.")
         if step == "best" and not (step := self.progress().get("best", {}).get("step")):
             raise UserError("This run has no best checkpoint, as it has evaluated none. Train with --eval_every.")
-        if step is not None and step not in (kept := sorted(self._manager.all_steps())):
+        if step is not None and step not in (kept := self.steps):
             raise UserError(f"{self.location} has no checkpoint of step {step}. It has: {', '.join(map(str, kept))}.")
         return int(step or self.latest)
 
@@ -78,18 +119,12 @@ class Checkpoints:
 
     def amend(self, changes: Json) -> None:
         """Changes the latest checkpoint's progress, and removes a checkpoint that is no longer the best."""
-
-        def write() -> None:
-            partial = self._manager.directory / str(self.latest) / f"{_EVALUATED}.partial"
-            partial.write_text(json.dumps(changes))
-            partial.replace(partial.with_name(_EVALUATED))
-
         self._best = changes.get("best", {}).get("step")
         with self._explained("write"):
             self._manager.wait_until_finished()
-            hosts.on_first_host(write)
-            for step in sorted(self._manager.all_steps())[: -self._keep]:
-                if step != self._best:
+            hosts.on_first_host(lambda: self._write(self._manager.directory / str(self.latest) / _EVALUATED, changes))
+            for step in self.steps[: -self._keep]:
+                if step not in (self._best, *self.kept):
                     self._manager.delete(step)
 
     def any_whole(self) -> bool:
@@ -98,7 +133,8 @@ class Checkpoints:
 
     def should_preserve(self, checkpoints: Sequence[Value], *, context: object) -> list[bool]:
         """Orbax asks this at each save, with the checkpoints in order."""
-        return [x.step == self._best or place >= len(checkpoints) - self._keep for place, x in enumerate(checkpoints)]
+        kept = self._best, *self.kept, *(x.step for x in checkpoints[-self._keep :])
+        return [x.step in kept for x in checkpoints]
 
     def check(self) -> None:
         """Raises if a save has failed in the background."""
@@ -119,6 +155,11 @@ class Checkpoints:
         abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like)
         items = {name: self._ocp.args.StandardRestore(tree) for name, tree in abstract.items() if jax.tree.leaves(tree)}
         return like | self._restore(step, **items)
+
+    def _write(self, file: Value, content: Json) -> None:
+        partial = file.with_name(f"{file.name}.partial")
+        partial.write_text(json.dumps(content))
+        partial.replace(file)
 
     def _restore(self, step: int | None, **items: object) -> dict[str, Tree]:
         with self._explained("read"):

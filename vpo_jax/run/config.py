@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias
 
 from vpo_jax.errors import UserError, check_choice
 from vpo_jax.methods.registry import METHODS, MethodFlags
@@ -29,7 +29,7 @@ from vpo_jax.settings import (  # fmt: skip
     defaults_of,
 )
 from vpo_jax.tasks.base import Task
-from vpo_jax.types import Json, Record, Tokens
+from vpo_jax.types import Json, Record, Tokens, Value
 
 TaskSpec: TypeAlias = Location | Task | Callable[..., object] | Sequence[Callable[..., object]]
 Data: TypeAlias = Location | Iterable[Record]
@@ -109,6 +109,8 @@ def flag_of(part: str, name: str) -> str:
 class TrainConfig(MethodFlags, Settings):
     """A training run. None stands for a default that depends on the task, the method or the model.
 
+    If `out` holds a run, each setting that is left out is that run's.
+
     What to run:
       method: How rewards become advantages: path/to/file.py:name for your own, or one of these: {methods}
       method_options: The method's options, as in power=2. A built-in method's options are also flags.
@@ -170,6 +172,8 @@ class TrainConfig(MethodFlags, Settings):
         off. The default is 15, or 0 if checkpoint_every is 0.
       keep_checkpoints: How many of the latest checkpoints are kept. The best evaluated one is kept as well.
       checkpoint_dir: A folder or a gs:// URL for the checkpoints. The default is OUT/checkpoints.
+      accept_edits: Resume although your task, method, loss or optimizer has been edited. The checkpoints that the old
+        code trained are then kept for good.
       log_to: Where curves and samples go, besides the run's own files.
       callbacks: Functions that are called with each step's metrics, each as path/to/file.py:name.
 
@@ -240,6 +244,7 @@ class TrainConfig(MethodFlags, Settings):
     checkpoint_minutes: NonNegative | None = None
     keep_checkpoints: Count = 3
     checkpoint_dir: Location | None = None
+    accept_edits: bool = False
     log_to: Sequence[Literal["tensorboard", "wandb"]] = ("tensorboard",)
     callbacks: Sequence[str | Callable[[Json], object]] = ()
 
@@ -255,7 +260,16 @@ class TrainConfig(MethodFlags, Settings):
     remat: Literal["none", "attention", "layer"] = DEFAULT_REMAT
     attention: Literal["xla", "splash", "auto"] = DEFAULT_ATTENTION
 
-    def __post_init__(self) -> None:
+    _unset: dataclasses.InitVar[tuple[str, ...]] = ()  # the fields that were left out; `replace` hands them on
+
+    def __new__(cls, **given: Value) -> Self:
+        config, earlier = super().__new__(cls), given.get("_unset", ())
+        defaults = defaults_of(cls).items()
+        unset = [name for name, x in defaults if given.get(name) is None or (name in earlier and given[name] is x)]
+        object.__setattr__(config, "_unset", tuple(unset))
+        return config
+
+    def __post_init__(self, _unset: tuple[str, ...]) -> None:
         super().__post_init__()
         if self.temperature == 0:
             raise UserError("Temperature 0 makes a group's rollouts all alike, so nothing is learnt. Use about 1.")

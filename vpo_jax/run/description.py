@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jax
-import numpy as np
 
 import vpo_jax
+from vpo_jax.credentials import HIDDEN, without_secrets
 from vpo_jax.errors import UserError, check_choice
 from vpo_jax.evaluation.pools import TestSet
 from vpo_jax.files import RUN_FORMAT, differences, read_json
@@ -23,7 +23,7 @@ from vpo_jax.model.devices import Devices
 from vpo_jax.run.checkpoints import Checkpoints
 from vpo_jax.run.config import MAY_CHANGE, TrainConfig, flag_of
 from vpo_jax.settings import defaults_of
-from vpo_jax.types import Json, Record
+from vpo_jax.types import Json, Record, Value
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "transformers", "tokenizers")
 # A run that was stored without one of these settings had this value.
@@ -37,12 +37,16 @@ def describe(settings: Record, records: Sequence[Record], tests: TestSet) -> Jso
     return {
         "format": RUN_FORMAT,
         "id": uuid.uuid4().hex[:12],
-        "config": json.loads(json.dumps(settings, default=lambda value: getattr(value, "__qualname__", str(value)))),
+        "config": as_stored(settings),
         "prompting": {"candidates": tests.candidates, "goal": tests.goal},
         "checksums": {"data": records_checksum(records)},
         "devices": str(Devices.of(jax.devices())),
         "versions": {"vpo_jax": vpo_jax.__version__, "python": platform.python_version(), **versions},
     }
+
+
+def as_stored(value: object) -> Value:
+    return json.loads(json.dumps(value, default=lambda other: getattr(other, "__qualname__", str(other))))
 
 
 def records_checksum(records: Sequence[Record]) -> str:
@@ -106,7 +110,7 @@ def upgrade(description: Json, place: object) -> Json:
     """Format 1 had only built-in methods, losses and optimizers, and stored flags that its method did not read."""
     if description["format"] > RUN_FORMAT:
         raise UserError(f"The run in {place} has format {description['format']}, past {RUN_FORMAT}. Upgrade vpo_jax.")
-    if description["format"] == RUN_FORMAT:
+    if description["format"] > 1:
         return description
     settings, method = description["config"], find_method(description["config"]["method"])
     unread = {name: default for name, default in defaults_of(MethodFlags).items() if name not in options_of(method)}
@@ -122,12 +126,10 @@ def checkpoint_location(folder: Path, settings: Record) -> str:
 
 def changes(stored: Record, wanted: Record) -> list[str]:
     """The differences that would make a stored run another one."""
-    old, probes = by_flag(stored["config"]), stored.get("probes", {})
+    old = by_flag(stored["config"])
     checksums = [name for name, x in wanted["checksums"].items() if stored["checksums"].get(name, x) != x]
-    rewritten = [x for x, own in wanted.get("probes", {}).items() if x in probes and not _close(probes[x], own)]
     return differences(_identity(_ADDED | stored["config"]), _identity(wanted["config"])) or [
-        *(f"the content of its {name} ({_source(old, name)}) differs from this one's" for name in checksums),
-        *(f"its {name} ({old[name]}) computes something else than this one" for name in rewritten),
+        f"the content of its {name} ({_source(old, name)}) differs from this one's" for name in checksums
     ]
 
 
@@ -155,11 +157,10 @@ def _source(settings: Record, name: str) -> str:
     return str(settings[name] or settings[name.removesuffix("data") + "task"])
 
 
-def _close(stored: Sequence[float], found: Sequence[float]) -> bool:
-    return len(stored) == len(found) and np.allclose(stored, found, rtol=1e-2, atol=1e-12)
-
-
 def _identity(settings: Record) -> Json:
     """Checksums tell whether the data and the model are the same."""
     own = {name: x for name, x in portable(settings).items() if field_of(name) not in {*MAY_CHANGE, "data", "table"}}
+    for name in (name for name in own if name.endswith("_options")):
+        options = without_secrets(own[name] or {}).items()
+        own[name] = {option: x for option, x in options if option != "uncontained" and x != HIDDEN} or None
     return own | {x: "a folder" for x in ("model", "teacher", "checkpoint_dir") if os.path.isabs(own.get(x) or "")}

@@ -6,63 +6,110 @@ import dataclasses
 import functools
 import hashlib
 import inspect
-import logging
 import os
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 import vpo_jax
 from vpo_jax import user_file
+from vpo_jax.credentials import is_secret
+from vpo_jax.errors import UserError
+from vpo_jax.files import RUN_FORMAT
 from vpo_jax.run.config import Part, TrainConfig, flag_of
-from vpo_jax.run.description import by_flag
 from vpo_jax.settings import Options
 from vpo_jax.tasks.registry import task_spec
 from vpo_jax.types import Json, Record, Value
 
+_DOCUMENTED = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
 _LIBRARIES = tuple(os.path.join(folder, "") for folder in (Path(os.__file__).parent, Path(vpo_jax.__file__).parent))
 
 
-def code_checksums(config: TrainConfig) -> dict[str, str]:
-    """A checksum for each part of a run that is the user's own."""
+def code_checksums(config: TrainConfig, run_format: int = RUN_FORMAT) -> dict[str, str]:
+    """A checksum for each part of a run that is the user's own, as a run of that format stores it."""
     tasks = config.parts or {"": Part(task=config.task, task_options=config.task_options)}
-    found = {flag_of(name, "task"): task_checksum(x.task, x.task_options) for name, x in tasks.items()}
+    found = {flag_of(name, "task"): task_checksum(x.task, x.task_options, run_format) for name, x in tasks.items()}
     for part, options in [("method", config.method_options), ("loss", None), ("optimizer", None)]:
-        found[part] = _checksum(spec := getattr(config, part), user_file.name_of(spec), options)
+        found[part] = _checksum(spec := getattr(config, part), user_file.name_of(spec), options, run_format)
     return {part: checksum for part, checksum in found.items() if checksum}
 
 
-def task_checksum(task: object, options: Options | None) -> str | None:
+def task_checksum(task: object, options: Options | None, run_format: int = RUN_FORMAT) -> str | None:
     """None for a built-in task whose options name no file."""
-    return _checksum(task, task_spec(task), options)
+    return _checksum(task, task_spec(task), options, run_format)
 
 
-def edits(stored: Record, wanted: Record, step: int) -> list[Json]:
-    """All of a run's edits, with those between its checkpoint at `step` and now, of which it warns."""
-    old, new = stored.get("code", {}), wanted["code"]
-    found = [{"of": x, "after_step": step, "was": old[x], "is": new[x]} for x in new if old.get(x, new[x]) != new[x]]
-    for part in (edit["of"] for edit in found):
-        logging.getLogger(__name__).warning(
-            "The run's %s (%s) has been edited since step %d. Later steps use the new one, as config.json will record. "
-            "To keep the two apart, stop now and choose another --out.",
-            part, by_flag(wanted["config"])[part], step,
-        )  # fmt: skip
-    return [*stored.get("edits", []), *found]
+def edits(stored: Record, wanted: Record, config: TrainConfig, step: int) -> list[Json]:
+    """The parts that have been edited since the checkpoint at `step`: by their code, or by what they compute."""
+    old, new, probes = stored.get("code", {}), code_checksums(config, stored["format"]), stored.get("probes", {})
+    parts = [x for x in new if old.get(x, new[x]) != new[x]]
+    parts += [x for x, own in wanted.get("probes", {}).items() if x in probes and not _close(probes[x], own)]
+    return [{"of": x, "after_step": step, "was": old.get(x), "is": wanted["code"].get(x)} for x in dict.fromkeys(parts)]
 
 
-def _checksum(spec: object, name: str, options: Options | None) -> str | None:
-    """Of a file with those that it imports from its folder, or else of an object's functions; and of options' files."""
+def _close(stored: Sequence[float], found: Sequence[float]) -> bool:
+    return len(stored) == len(found) and np.allclose(stored, found, rtol=1e-2, atol=1e-12)
+
+
+def _checksum(spec: object, name: str, options: Options | None, run_format: int) -> str | None:
+    """Of a file with those that it imports from its folder, or else of an object's functions; and of options' files.
+
+    Format 2 counted every docstring, and no constant that a function reads.
+    """
+    seen: dict[int, Value] = {}
     if name.startswith(user_file.LABEL):
-        parts = sorted(source.encode() for source in _sources(spec, {}))
+        sources = list(_sources(spec, seen))
     else:
         reference = user_file.split_reference(name, "")
-        parts = sorted(source.encode() for source in _files(Path(reference[0]), set())) if reference else []
-    for _, value in sorted((options or {}).items()):
-        if isinstance(value, str | os.PathLike) and os.path.isfile(path := os.path.expanduser(value)):
+        sources = list(_files(Path(reference[0]), set())) if reference else []
+    if run_format > 2:
+        if not any("__doc__" in source or "getdoc" in source for source in sources):
+            sources = [*_without_docstrings(sources), *_tool_descriptions(spec)]
+        sources += [x for value in seen.values() for x in _constants(value)]
+    parts = sorted(source.encode() for source in sources)
+    for option, value in sorted((options or {}).items()):
+        named = isinstance(value, str | os.PathLike) and not (run_format > 2 and is_secret(option))
+        if named and os.path.isfile(path := os.path.expanduser(value)):
             with open(path, "rb") as file:
                 parts.append(hashlib.file_digest(file, "sha256").digest())
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16] if parts else None
+
+
+def _without_docstrings(sources: Sequence[str]) -> Iterator[str]:
+    for source in sources:
+        with contextlib.suppress(SyntaxError):
+            tree = ast.parse(source)
+            for node in ast.walk(tree):
+                if isinstance(node, _DOCUMENTED) and ast.get_docstring(node) is not None:
+                    node.body = node.body[1:]
+            source = ast.unparse(tree)
+        yield source
+
+
+def _tool_descriptions(spec: object) -> list[str]:
+    """A tool's docstring is no comment: it goes into the prompt."""
+    with contextlib.suppress(UserError):  # Whoever uses the part says why it does not load.
+        return [inspect.getdoc(tool._inner) or "" for tool in getattr(user_file.load(spec, "task"), "_tools", ())]
+    return []
+
+
+def _constants(value: Value) -> Iterator[str]:
+    """The numbers and texts that a user's function reads from around it, or that a partial binds."""
+    found: Json = {}
+    if isinstance(value, functools.partial):
+        found = {"arguments": value.args, **value.keywords}
+    elif inspect.isfunction(value) and _is_users(value):
+        found = {**(around := inspect.getclosurevars(value)).globals, **around.nonlocals}
+    for name, x in found.items():
+        if _is_constant(x) and not is_secret(name):
+            yield f"{name} = {x!r}"
+
+
+def _is_constant(value: object) -> bool:
+    return all(map(_is_constant, value)) if isinstance(value, tuple) else isinstance(value, int | float | str)
 
 
 def _files(path: Path, seen: set[Path], root: Path | None = None) -> Iterator[str]:

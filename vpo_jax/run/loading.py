@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from vpo_jax.errors import UserError
-from vpo_jax.files import check_renames
+from vpo_jax.files import check_renames, new_folder
 from vpo_jax.model import hosts, hugging_face
 from vpo_jax.model.architecture import Architecture, read_architecture
 from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.mesh import make_mesh
-from vpo_jax.model.policy import Origin, Policy, fingerprint, is_adapter, merge_adapters
+from vpo_jax.model.policy import Origin, Policy, fingerprint, is_adapter, merge_adapters, not_finite
 from vpo_jax.run.checkpoints import Checkpoints
 from vpo_jax.run.description import checkpoint_location, read_description
 from vpo_jax.run.sharing import place_of, share_run
@@ -51,6 +51,7 @@ class ModelSource:
     architecture: Architecture
     run: Json | None = None  # config.json, if it is a run
     step: int | None = None  # of that run's checkpoint
+    copy: tuple[str, str] | None = None  # the checkpoints that hold a copy of its weights, and the copy's name
 
     @classmethod
     def find(cls, name: Location, step: CheckpointStep | None = None) -> Self:
@@ -64,25 +65,44 @@ class ModelSource:
             number = checkpoints.find(step)
         return cls(name, folder / "model", read_architecture(folder / "model"), run, number)
 
-    def load(self, plan: ModelPlan, stored_as: str | None = None) -> Policy:
-        """The policy, with weights of the type `stored_as`: by default that of its arithmetic."""
-        spec, dtype = plan.spec(self.architecture), stored_as or plan.dtype
-        if self.run is None:
-            policy = hugging_face.read_weights(hugging_face.find_model(self.name, weights=True), spec, dtype)
-        else:
-            policy = jax.tree.map(lambda x: x.astype(dtype), self._restore(self.run, spec))
-        return dataclasses.replace(policy, origin=Origin(self.folder.resolve(), plan.thinking))
+    def load(self, plan: ModelPlan, stored_as: str | None = None, checksum: int | None = None) -> Policy:
+        """The policy, with weights of the type `stored_as`: by default that of its arithmetic.
 
-    def _restore(self, run: Json, spec: ModelSpec) -> Policy:
-        settings = run["config"]
+        Of a run that has gone on since, it takes the checkpoint with this `checksum`, if there is one.
+        """
+        spec, dtype = plan.spec(self.architecture), stored_as or plan.dtype
+        if self.copy:
+            with Checkpoints(self.copy[0]) as checkpoints:
+                policy = Policy(spec, checkpoints.restore_copy(self.copy[1], abstract_params(spec)))
+        elif self.run:
+            with Checkpoints(checkpoint_location(self.folder.parent, self.run["config"])) as checkpoints:
+                for step in [self.step] if checksum is None else checkpoints.steps[::-1]:
+                    policy = self._restore(self.run, checkpoints, step, spec)
+                    if checksum is None or fingerprint(policy) == checksum:
+                        break
+        else:
+            policy = hugging_face.read_weights(hugging_face.find_model(self.name, weights=True), spec, dtype)
+        for name in not_finite(policy):
+            raise UserError(
+                f"The weight {name} of {self.name} holds NaN or infinity. Download or export the model again, or take "
+                "an earlier checkpoint with --step."
+            )
+        params = {name: x.astype(dtype) for name, x in policy.params.items()}
+        return Policy(policy.spec, params, Origin(self.folder.resolve(), plan.thinking))
+
+    def _restore(self, run: Json, checkpoints: Checkpoints, step: int | None, spec: ModelSpec) -> Policy:
+        settings, checksum = run["config"], run["checksums"]["model"]
         spec = dataclasses.replace(spec, lora_rank=settings["lora_rank"], lora_alpha=settings["lora_alpha"] or 0.0)
         shapes = {name: x for name, x in abstract_params(spec).items() if is_adapter(name) or not spec.lora_rank}
-        with Checkpoints(checkpoint_location(self.folder.parent, settings)) as checkpoints:
-            params = checkpoints.restore({"params": shapes}, self.step)["params"]
+        params = checkpoints.restore({"params": shapes}, step)["params"]
         if not spec.lora_rank:
             return Policy(spec, params)
-        base = ModelSource.find(run["base"]).load(ModelPlan(model=run["base"], mesh=spec.mesh, dtype="float32"))
-        if fingerprint(base) != run["checksums"]["model"]:
+        if checkpoints.has_copy("model"):
+            source = dataclasses.replace(self, copy=(checkpoints.location, "model"))
+        else:
+            source = self.find(run["base"])
+        base = source.load(ModelPlan(model=run["base"], mesh=spec.mesh, dtype="float32"), checksum=checksum)
+        if fingerprint(base) != checksum:
             raise UserError(f"The adapters in {self.name} are for {run['base']}, which has changed since. Put it back.")
         return merge_adapters(Policy(spec, base.params | params))
 
@@ -137,7 +157,7 @@ def export(
     policy = jax.tree.map(lambda x: x.astype(dtype), merge_adapters(policy) if policy.spec.lora_rank else policy)
     if not hosts.is_first_host():
         return hugging_face.write_weights(policy, target)
-    with hugging_face.new_folder(target) as folder:
+    with new_folder(target) as folder:
         hugging_face.copy_description(source, folder)
         hugging_face.write_weights(policy, folder)
     logging.getLogger(__name__).info("Wrote %s", place_of(target))

@@ -71,6 +71,7 @@ class _Wandb:
                 dir=folder,
                 project=wandb.setup().settings.project or "vpo_jax",
                 name=wandb.setup().settings.run_name or folder.resolve().name,
+                settings=wandb.Settings(x_disable_meta=True),  # That has the command line, with any secret in it.
             )
         except wandb.Error as error:
             remedy = "Run `wandb login`, or set WANDB_MODE=offline."

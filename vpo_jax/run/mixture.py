@@ -13,18 +13,17 @@ from vpo_jax.methods.registry import MethodFlags
 from vpo_jax.model.mesh import make_mesh
 from vpo_jax.run import machine, presets
 from vpo_jax.run.config import Part, TrainConfig
-from vpo_jax.run.description import stored_run
 from vpo_jax.run.plan import Plan, make_plan, open_inputs
 from vpo_jax.run.sharing import share_run
 from vpo_jax.settings import defaults_of
 from vpo_jax.training.mixture import naming
-from vpo_jax.types import Json, Value
+from vpo_jax.types import Json, Record, Value
 
 _SEED_STRIDE = 0x3779B9B1  # keeps the parts' seeds away from those of runs with nearby seeds
 _log = logging.getLogger(__name__)
 
 
-def open_mixture(config: TrainConfig) -> Plan:
+def open_mixture(config: TrainConfig, stored: Record | None = None) -> Plan:
     """`open_plan` for a config with a mixture."""
     share_run(config.model)
     shares, inputs = {name: part.share for name, part in config.parts.items()}, {}
@@ -40,8 +39,8 @@ def open_mixture(config: TrainConfig) -> Plan:
         for name in ("max_prompt_tokens", "max_new_tokens")
     }
     widest = dataclasses.replace(config, **longest)
-    fitted = machine.fit_training(widest, presets.full_size(source), jax.devices(), stored_run(config))
-    chosen = {name: x for name, x in vars(fitted).items() if x is not getattr(widest, name)}
+    fitted = machine.fit_training(widest, presets.full_size(source), jax.devices(), stored)
+    chosen = {name: x for name, x in vars(fitted).items() if x is not getattr(widest, name) and name != "_unset"}
     mesh, context, plans = make_mesh(fitted.mesh), presets.context_of(source), {}
     for name, (own, task, records, tests) in inputs.items():
         with naming(name, hint_for(name)):

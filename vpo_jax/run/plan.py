@@ -12,6 +12,7 @@ import optax
 from jax.sharding import Mesh
 
 from vpo_jax import user_file
+from vpo_jax.credentials import without_secrets
 from vpo_jax.data.held_out import is_training_data
 from vpo_jax.errors import UserError, check_choice
 from vpo_jax.evaluation.pools import TestSet
@@ -19,11 +20,10 @@ from vpo_jax.methods.base import Method, bind, choose_options, find_method, opti
 from vpo_jax.methods.registry import METHODS, MethodFlags
 from vpo_jax.methods.step import Setup
 from vpo_jax.model.mesh import make_mesh
-from vpo_jax.rollouts.problems import Limits
+from vpo_jax.rollouts.problems import Limits, check_room
 from vpo_jax.run import machine, presets
 from vpo_jax.run.checkpoints import check_location
 from vpo_jax.run.config import TrainConfig
-from vpo_jax.run.description import stored_run
 from vpo_jax.run.loading import ModelPlan, ModelSource
 from vpo_jax.run.sharing import share_run
 from vpo_jax.run.table import table_records, with_source_of_table
@@ -70,6 +70,7 @@ class Output:
     checkpoint_dir: str | None
     keep_checkpoints: int
     log_to: Sequence[str]
+    accept_edits: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,12 +100,12 @@ class Inputs(NamedTuple):
     tests: Sequence[Record]
 
 
-def open_plan(config: TrainConfig) -> Plan:
+def open_plan(config: TrainConfig, stored: Record | None = None) -> Plan:
     """Opens the config's task, records and model description, and resolves it. No weight is read."""
     share_run(config.model)
     config, task, records, tests = open_inputs(config)
     source = presets.find_source(config.model)
-    config = machine.fit_training(config, presets.full_size(source), jax.devices(), stored_run(config))
+    config = machine.fit_training(config, presets.full_size(source), jax.devices(), stored)
     plan = make_plan(config, task, records, make_mesh(config.mesh), presets.context_of(source), tests)
     return dataclasses.replace(plan, source=source)
 
@@ -128,7 +129,6 @@ def make_plan(
 ) -> Plan:
     """Each setting is the user's if given, else the method's, else the preset's."""
     method, platform = find_method(config.method), mesh.devices.flat[0].platform
-    _warn_of_unread(config, method, task)
     config = _with_defaults_of(method, config, task)
     values = vars(config) | {"method": user_file.name_of(config.method)}
     usual = presets.preset(task.small, platform)
@@ -145,6 +145,7 @@ def make_plan(
 
     setup = part(Setup, values, task=task, records=records, teacher=resolved(values["teacher"]))
     _check_method(method, setup)
+    check_room(task, setup.candidates, setup.max_new_tokens)
     options = choose_options(method, setup.method, config.method_options or {}, config)
     options = fill(options_of(method) | options, **bind(method, options).check(setup) or {})
     step = StepPlan(
@@ -240,8 +241,9 @@ def _function(spec: object, flag: str) -> Value:
     return function
 
 
-def _warn_of_unread(config: TrainConfig, method: Method, task: Task) -> None:
+def warn_of_unread(config: TrainConfig) -> None:
     """Of settings that others make idle. The method's own flags are seen to with its options."""
+    method = find_method(config.method)
     replaced = fill(vars(config), **method.defaults)
     sampled_only = [
         "clip_low",
@@ -259,7 +261,7 @@ def _warn_of_unread(config: TrainConfig, method: Method, task: Task) -> None:
         (config.table is None, "it needs --table", ["table_weights", "table_front"]),
         (not replaced["teacher"], "it needs --teacher", ["teacher_coef"]),
         (not config.eval_every, "it needs --eval_every", ["best_metric"]),
-        (not task.small, "it needs --model=tiny", ["warm_start_steps"]),
+        (not presets.is_tiny(config.model), "it needs --model=tiny", ["warm_start_steps"]),
     ]:
         for name in (x for x in names if idle and getattr(config, x) != getattr(TrainConfig, x)):
             _log.warning("--%s is not read: %s.", name, reason)
@@ -277,15 +279,19 @@ def _output(config: TrainConfig, settings: Record) -> Output | None:
         raise UserError(f"--out must be a folder, since logs are appended to. Pass --checkpoint_dir={config.out} too.")
     if not config.out and (config.checkpoint_dir or "wandb" in config.log_to):
         raise UserError("Checkpoints and Weights & Biases need the run's folder. Pass --out=runs/NAME.")
-    return part(Output, settings, out=Path(config.out).expanduser()) if config.out else None
+    if not config.out:
+        return None
+    return part(Output, settings, out=Path(config.out).expanduser(), accept_edits=config.accept_edits)
 
 
 def _stored(config: TrainConfig, values: Record, options: Record) -> Json:
     """A built-in method's options are stored as its flags, and a flag that the method does not read as its default."""
-    settings = {name: values[name] for name in defaults_of(TrainConfig) if name != "callbacks"}
+    settings = {name: values[name] for name in defaults_of(TrainConfig) if name != "accept_edits"}
+    settings["callbacks"] = [user_file.name_of(x) for x in config.callbacks if isinstance(x, str)]
     settings |= defaults_of(MethodFlags) | {"best_metric": config.best_metric, "mixture": None}
     settings |= {**options, "method_options": None} if values["method"] in METHODS else {"method_options": options}
     settings |= {name: resolved(values[name]) for name in ("model", "data", "eval_data", "table", "teacher")}
     settings |= {name: values[name] and user_file.name_of(values[name]) for name in ("loss", "optimizer")}
+    settings |= {x: settings[x] and without_secrets(settings[x]) for x in ("task_options", "method_options")}
     location = values["checkpoint_dir"]
     return settings | {"task": task_spec(values["task"]), "checkpoint_dir": location and check_location(location)}

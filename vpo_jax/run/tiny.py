@@ -17,6 +17,7 @@ import tokenizers
 
 from vpo_jax.cache import cache_folder
 from vpo_jax.data.messages import Demonstration
+from vpo_jax.files import FolderTakenError, new_folder
 from vpo_jax.model import hugging_face
 from vpo_jax.model.architecture import read_architecture
 from vpo_jax.model.decoder import abstract_params
@@ -116,7 +117,7 @@ def warm_start_on(lessons: Mapping[str, Lesson], *, seed: int, steps: int | None
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
     target = cache_folder() / "tiny" / digest
     if not target.exists():
-        with hugging_face.new_folder(target) as folder:
+        with contextlib.suppress(FolderTakenError), new_folder(target) as folder:
             tasks = "+".join(lesson.task.name for lesson in lessons.values())
             _write_description(folder, words, {"format": 1, "task": tasks, "seed": seed, "steps": steps})
             hugging_face.write_weights(_train(_plan(lessons, seed, steps), folder, steps), folder)

@@ -45,8 +45,8 @@ def fit(config: TrainConfig) -> Trainer:
 
 def _summary(folder: Path, trainer: Trainer) -> str:
     best, run = trainer._progress.get("best"), shlex.quote(str(folder))
-    place = place_of(folder)
-    lines = [f"The run in {place} has finished, after {trainer.steps_done} steps. A larger --steps extends it."]
+    place, limit = place_of(folder), "steps" if trainer.steps_done >= trainer._run.schedule.steps else "token_budget"
+    lines = [f"The run in {place} has finished, after {trainer.steps_done} steps. A larger --{limit} extends it."]
     shown = "best@1", trainer._run.evaluation.best_metric, "diversity", *(f"{x}/best@1" for x in trainer._run.parts)
     logs = folder.glob("evaluations.jsonl")
     evaluations = [json.loads(line) for log in logs for line in log.read_text().splitlines() if line]

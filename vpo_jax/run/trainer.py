@@ -18,19 +18,21 @@ from vpo_jax.evaluation.mixture import combine
 from vpo_jax.evaluation.pools import sample_candidates
 from vpo_jax.files import differences
 from vpo_jax.model import hosts
+from vpo_jax.model.architecture import read_architecture
 from vpo_jax.model.policy import add_adapters, fingerprint
 from vpo_jax.rollouts.collector import Collector
 from vpo_jax.rollouts.scorer import PoolScorer
 from vpo_jax.run import tiny
 from vpo_jax.run.checkpoints import CheckpointError
 from vpo_jax.run.config import TrainConfig, flag_of
-from vpo_jax.run.description import describe, field_of, portable, records_checksum, shares_of
+from vpo_jax.run.description import describe, field_of, portable, records_checksum, shares_of, stored_run
 from vpo_jax.run.edits import code_checksums
 from vpo_jax.run.evaluate import save_evaluation
 from vpo_jax.run.folder import RunFolder
 from vpo_jax.run.loading import ModelSource
 from vpo_jax.run.mixture import hint_for, open_mixture
-from vpo_jax.run.plan import Plan, open_plan, resolved
+from vpo_jax.run.plan import Plan, open_plan, resolved, warn_of_unread
+from vpo_jax.run.resume import with_stored_settings
 from vpo_jax.run.signals import Aborted, StoppableSampler, StoppableScorer, Stopped, StopRequest
 from vpo_jax.run.teacher import check_tokenizers, find_teacher
 from vpo_jax.run.testbed import training_label, with_tokenizer
@@ -41,7 +43,19 @@ from vpo_jax.training.mixture import interleave, naming
 from vpo_jax.training.trainer import BaseTrainer
 from vpo_jax.types import Group, Json, Problem
 
-_OWN_TO_A_HOST = "task", "model", "teacher", "table", "eval_data", "workers", "concurrency", "out", "checkpoint_dir"
+_OWN_TO_A_HOST = (
+    "task",
+    "model",
+    "teacher",
+    "table",
+    "eval_data",
+    "callbacks",
+    "workers",
+    "concurrency",
+    "out",
+    "checkpoint_dir",
+)
+_log = logging.getLogger(__name__)
 
 
 class Trainer(BaseTrainer):
@@ -52,7 +66,11 @@ class Trainer(BaseTrainer):
     """
 
     def __init__(self, config: TrainConfig) -> None:
-        self._run = plan = open_mixture(config) if config.mixture else open_plan(config)
+        if stored := stored_run(config):
+            config = with_stored_settings(config, stored["config"])
+        else:
+            warn_of_unread(config)
+        self._run = plan = open_mixture(config, stored) if config.mixture else open_plan(config, stored)
         self._stop = StopRequest(lambda: f"Stopped and saved after step {self.steps_done}. The same command resumes.")
         setup, model = plan.step.setup, plan.model
         for own in plan.step.by_part.values():
@@ -66,8 +84,8 @@ class Trainer(BaseTrainer):
         self._code = description["code"] = code_checksums(config)
         _check_hosts_agree(description)
         with contextlib.ExitStack() as stack:
-            self._folder = folder = plan.output and RunFolder(plan.output, description, stack)
-            source = plan.source or _tiny_model(plan)
+            self._folder = folder = plan.output and RunFolder(plan.output, description, config, stack)
+            source = self._from_copy("model", plan.source) or plan.source or _tiny_model(plan)
             chat = Chat.load(source.folder, thinking=model.thinking)
             if teaching:
                 check_tokenizers(teaching, chat)
@@ -77,19 +95,28 @@ class Trainer(BaseTrainer):
                 scorer = PoolScorer(task, workers=plan.workers, shared=shared, concurrency=plan.concurrency)
                 scorers.append(stack.enter_context(scorer))
             pools = [x.pool for x in scorers if not plan.step.method.supervised]  # They start while the weights load.
-            policy = source.load(model, stored_as=model.dtype if model.lora_rank else "float32")
+            checksums = folder.stored["checksums"] if folder and folder.stored else {}
+            policy = source.load(model, model.dtype if model.lora_rank else "float32", checksums.get("model"))
             description["checksums"]["model"], description["base"] = fingerprint(policy), resolved(source.name)
+            # A run rotates its checkpoints, and the tiny policy lies in a cache.
+            copies = {"model": policy.params} if not source.copy and (source.run or not plan.source) else {}
             if model.lora_alpha and model.lora_rank:
                 policy = add_adapters(policy, model.lora_rank, model.lora_alpha, setup.seed)
-            if teacher := teaching.load(model) if teaching else None:
+            teacher = None
+            if teaching := teaching and (self._from_copy("teacher", teaching) or teaching):
+                teacher = teaching.load(model, checksum=checksums.get("teacher"))
                 description["checksums"]["teacher"] = fingerprint(teacher)
+                copies |= {"teacher": teacher.params} if teaching.run and not teaching.copy else {}
             super().__init__(plan.step, chat, policy, *scorers, teacher=teacher)
             description["probes"] = {
                 "loss": plan.step.loss.probe,
                 "optimizer": plan.step.optimizer.probe(self._learner.state["params"]),
             }
-            if folder and folder.saved:
-                self._resume(folder, folder.saved)
+            if folder:
+                edited = folder.check()
+                folder.keep_copies(copies)
+                if folder.saved:
+                    self._resume(folder, folder.saved, edited)
             for pool in pools:
                 pool.wait_ready()
             self._saved_at = time.monotonic()
@@ -193,9 +220,7 @@ class Trainer(BaseTrainer):
     def _note_best(self, metrics: dict[str, float]) -> None:
         """A tie goes to the better mean score, and then to the earlier step."""
         plan, best = self._run.evaluation, self._progress.get("best", {})
-        if changes := differences(best, self._measure):
-            message = "The evaluation has changed (%s), so step %d no longer counts as the best, and may be removed."
-            logging.getLogger(__name__).warning(message, changes[0], best["step"])
+        changes = differences(best, self._measure)
         if changes or not best:
             check_choice("best_metric", plan.best_metric, metrics)
         value = [metrics.get(plan.best_metric, -math.inf), metrics["best@1"]]
@@ -209,7 +234,6 @@ class Trainer(BaseTrainer):
         measure = {name: self._run.settings[name] for name in names} | {"best_metric": plan.best_metric}
         for name, own in self._run.by_part.items():
             measure[flag_of(name, "eval_data")] = records_checksum(own.evaluation.tests.records)
-            measure[flag_of(name, "task_code")] = self._code.get(flag_of(name, "task"))
         return measure
 
     def _save(self) -> None:
@@ -217,14 +241,28 @@ class Trainer(BaseTrainer):
         if self._folder:
             self._folder.save(self._learner.state, self._progress)
 
-    def _resume(self, folder: RunFolder, saved: Json) -> None:
-        folder.check(saved)
+    def _from_copy(self, name: str, source: ModelSource | None) -> ModelSource | None:
+        """The starting "model" or "teacher" of a resumed run, if it has a copy and is not given another."""
+        folder = self._folder
+        if not (folder and folder.stored and folder.stored["config"].get(name) == self._run.settings[name]):
+            return None
+        if name == "model" and (folder.path / "model" / "config.json").exists():
+            source = ModelSource(folder.stored["base"], folder.path / "model", read_architecture(folder.path / "model"))
+        has_copy = source and folder.checkpoints.has_copy(name)
+        return dataclasses.replace(source, copy=(folder.checkpoints.location, name)) if source and has_copy else None
+
+    def _resume(self, folder: RunFolder, saved: Json, edited: Sequence[Json]) -> None:
         fresh = self._learner.state
         for array in jax.tree.leaves(fresh):
             array.delete()  # Two copies of the state may not fit.
         self._learner.state = folder.checkpoints.restore(fresh)
         self._progress = {name: value for name, value in saved.items() if name != "run"}
-        logging.getLogger(__name__).info("Resuming after step %d.", self.steps_done)
+        _log.info("Resuming after step %d.", self.steps_done)
+        if any(field_of(edit["of"]) == "task" for edit in edited):
+            self._progress.pop("best", None)
+        if self._tests and (changes := differences(best := self._progress.get("best", {}), self._measure)):
+            folder.keep(best["step"])
+            _log.info("The evaluation has changed (%s). Its former best, step %d, is kept.", changes[0], best["step"])
 
 
 def _tiny_model(plan: Plan) -> ModelSource:

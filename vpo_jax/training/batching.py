@@ -73,7 +73,9 @@ def minibatches(groups: Sequence[Group], advantages: np.ndarray, batching: Batch
 
 def _weighted_rows(groups: Sequence[Group], advantages: np.ndarray, batching: Batching) -> list[Row]:
     episodes = [(x, advantages[b, g]) for b, group in enumerate(groups) for g, x in enumerate(group.episodes)]
-    lengths = np.array([0 if x.failed or (batching.mask_truncated and x.truncated) else x.length for x, _ in episodes])
+    lengths = np.array(
+        [0 if x.unscored or (batching.mask_truncated and x.truncated) else x.length for x, _ in episodes]
+    )
     written = np.arange(power_of_two(max(int(lengths.max()), batching.max_new_tokens))) < lengths[:, None]
     weights = np.asarray(kernels.loss_weights(written, average=batching.average, max_length=batching.max_new_tokens))
     rows = [
@@ -86,12 +88,22 @@ def _weighted_rows(groups: Sequence[Group], advantages: np.ndarray, batching: Ba
 
 def _merged(rows: Sequence[Row]) -> list[Row]:
     """Rows that differ only in their weights become one. The update sums, so it gets the same from fewer tokens."""
-    distinct: dict[tuple[bytes, ...], Row] = {}
+    distinct, by_text = list[Row](), dict[tuple[bytes, ...], list[Row]]()
     for row in rows:
-        parts = row.prompt, row.tokens, _targets(row), row.advantages.round(5), row.weights != 0, np.array(row.scripted)
-        if (first := distinct.setdefault(tuple(x.tobytes() for x in parts), row)) is not row:
+        parts = row.prompt, row.tokens, _targets(row), row.weights != 0, np.array(row.scripted)
+        alike = by_text.setdefault(tuple(x.tobytes() for x in parts), [])
+        if first := next((other for other in alike if _trains_alike(other, row)), None):
             first.weights = first.weights + row.weights
-    return list(distinct.values())
+        else:
+            alike.append(row)
+            distinct.append(row)
+    return distinct
+
+
+def _trains_alike(one: Row, other: Row) -> bool:
+    """Whether two rows of the same tokens have the same advantages and old log-probs, but for rounding."""
+    same_advantages = np.allclose(one.advantages, other.advantages, rtol=1e-5, atol=0)
+    return same_advantages and np.allclose(one.old_logprobs, other.old_logprobs, rtol=0, atol=1e-4)
 
 
 def episode_rows(episode: Episode, advantages: np.ndarray, weight: float) -> list[Row]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vpo_jax.errors import UserError
 from vpo_jax.model.decoder import Params, used_as
 from vpo_jax.model.logprobs import Softmax
 from vpo_jax.model.policy import Policy, without_adapters
@@ -89,6 +90,11 @@ class Learner:
             optimizer=self._optimizer.transformation,
         )
         self.state = jax.block_until_ready(jax.device_put({"params": params, "optimizer": state}, self._layout))
+        if not math.isfinite(update.gradient_norm(params)):
+            raise UserError(
+                "An update has made the weights NaN or infinite, so the run stops without saving them. Lower the "
+                "learning rate, or look for a NaN in your own optimizer."
+            )
         return metrics
 
     def gradient(self, rows: Sequence[Row]) -> tuple[Params, dict[str, jax.Array]] | None:

@@ -34,6 +34,8 @@ from vpo_jax.training.optimizer import Optimizer
 from vpo_jax.training.update import SHARES
 from vpo_jax.types import Group, Json, Rewards, Value
 
+_MAX_SKIPPED_STEPS = 2  # in a row, once a gradient has been finite
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepPlan:
@@ -82,7 +84,7 @@ class BaseTrainer:
         softmax = Softmax(plan.sampling.temperature, chat.size)
         self._learner = Learner(policy, softmax, plan.loss, plan.optimizer, plan.batching)
         # With the learner's state, all that is needed to go on after the last whole step.
-        self._progress: Json = {"step": 0, "sampled_tokens": 0}
+        self._progress: Json = {"step": 0, "sampled_tokens": 0, "skips_left": 0}
         self._note_places(position=dict.fromkeys(self._parts, 0), memory=dict.fromkeys(self._parts))
         self._steps: dict[str, Step] = {}  # each part's side of the one under way
         self._started = self._sample_seconds = 0.0
@@ -146,6 +148,7 @@ class BaseTrainer:
         rows = minibatches(groups, values, self._plan.batching)
         taught = self._learner.consult(self._teacher, rows, self._plan.teacher_coef) if self._teacher else {}
         updates = self._learner.train(rows, rate)
+        self._check_finite(updates)
         sampled = self._progress["sampled_tokens"] + sum(step.sampled_tokens for step in steps.values())
         self._progress |= {"step": number, "sampled_tokens": sampled}
         self._note_places(position={name: part.problems.position for name, part in self._parts.items()}, memory=memory)
@@ -172,6 +175,18 @@ class BaseTrainer:
             "sample_seconds": self._sample_seconds,
             "step_seconds": time.perf_counter() - self._started,
         }
+
+    def _check_finite(self, updates: Sequence[Mapping[str, float]]) -> None:
+        """Skipping gets a run past a rare overflow. It must not hide that the run cannot learn."""
+        if any("grad_norm" in update for update in updates):
+            self._progress["skips_left"] = _MAX_SKIPPED_STEPS
+        elif any(updates):
+            if not (left := self._progress.get("skips_left", _MAX_SKIPPED_STEPS)):
+                raise UserError(
+                    f"No gradient of step {self.steps_done + 1} is finite, and the run cannot learn. Look for a NaN in "
+                    "your own estimator or loss, or try a lower learning rate, or --dtype=float32."
+                )
+            self._progress["skips_left"] = left - 1
 
     def _drawn(self, groups: Sequence[Group]) -> dict[str, Sequence[Group]]:
         """What the metrics of the step under way describe, for each part that has any: else what it trains on."""
