@@ -17,7 +17,7 @@ from vpo_jax.evaluation.audit.run import audit
 from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.tasks.records import open_records
 from vpo_jax.tasks.registry import TASKS, make_task
-from vpo_jax.verify.pool import Failure
+from vpo_jax.verify.failures import failure_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CITIES = {
@@ -52,7 +52,7 @@ class InProcess:
         try:
             return list(map(self.task.step, states, replies))
         except (ValueError, NoVerdictError) as error:
-            return [Failure("crash", repr(error))]
+            return [failure_of(error)]
 
 
 @pytest.fixture
@@ -234,7 +234,7 @@ def test_failing_varying_and_slow_calls_are_warned_of(in_process, monkeypatch):
 
     monkeypatch.setattr(findings, "_SLOW", 0.25)
     found = audit_of(moody, CAPITALS)
-    assert found.passed and kinds(found, fails=False) == {"unscored", "varies", "slow"}
+    assert found.passed and kinds(found, fails=False) == {"failed", "varies", "slow"}
     assert "\x1b" not in str(found) and "mood is " in str(found)
 
 

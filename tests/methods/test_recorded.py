@@ -57,6 +57,7 @@ def two_steps(case, out):
 
 def corrected(case, recorded, found):
     """The recorded line, but for what that release got wrong."""
+    recorded = {"unscored": 0} | recorded
     if "success" in recorded or "chains" in case:  # It saw a cut reply only if that ended the episode.
         assert found["truncated"] >= recorded["truncated"]
         recorded = recorded | {"truncated": found["truncated"]}

@@ -37,11 +37,13 @@ class Shop(vpo_jax.Environment):
         return [], "The basket is empty."
 
     def parse(self, world, reply):
-        return reply if reply in ("cake", "bread", "pay", "steal") else None
+        return reply if reply in ("cake", "bread", "pay", "steal", "lose") else None
 
     def act(self, world, action):
         if action == "steal":
             raise RuntimeError("caught")
+        if action == "lose":
+            raise ConnectionError("The till is down.")
         world.append(action)
         taste, price = {"cake": (3, 2), "bread": (1, 1), "pay": (0, 0)}[action]
         paid = action == "pay"
@@ -103,8 +105,16 @@ def test_each_attempt_starts_afresh_and_sees_the_earlier_ones_in_the_templates_o
     assert chat.tokenizer.decode(row.tokens[row.weights > 0]) == "<|im_end|>".join([*VARIED, ""])
 
 
+def test_an_attempt_that_breaks_the_verifier_costs_only_itself(chat, shop):
+    group = play(chat, *shop, ["cake", "pay", "bread", "steal", "pay"])
+    rewards = gather_rewards([group], shop[0].setup, 1)
+    assert rewards.values[0, 0].tolist() == [[3, -2], [0, -3], [0, 0]] and rewards.floors.tolist() == [[0, -3]]
+    assert rewards.mask.all() and rewards.distinct[0, 0].tolist() == [True, False, True]
+    assert step_metrics([group])["stop/crash"] == 1 / 3
+
+
 def test_attempts_are_the_candidates_of_the_estimator_the_metrics_and_the_table(chat, shop):
-    group = play(chat, *shop, VARIED, ["pay", "bread", "pay", "pay"], ["pay", "steal"])
+    group = play(chat, *shop, VARIED, ["pay", "bread", "pay", "pay"], ["pay", "lose"])
     rewards = gather_rewards([group], shop[0].setup, 1)
     assert rewards.mask.tolist() == [[True, True, False]]
     assert rewards.values[0, :2].tolist() == [[[3, -2], [2, -2], [0, 0]], [[0, 0], [1, -1], [0, 0]]]
@@ -113,7 +123,7 @@ def test_attempts_are_the_candidates_of_the_estimator_the_metrics_and_the_table(
     assert rewards.signals["violations"][0, 0].tolist() == [1, 0, 0, 0, 0, 0]
 
     metrics = step_metrics([group])
-    assert [7 * metrics[f"stop/{x}"] for x in ("done", "turn_limit", "unparsed", "crash")] == [4, 1, 1, 1]
+    assert [7 * metrics[f"stop/{x}"] for x in ("done", "turn_limit", "unparsed")] == [4, 1, 1]
     assert [6 * metrics[x] for x in ("success", "violation_free", "turns", "reward/taste")] == [4, 5, 9, 6]
 
     rows = rows_of(shop[0].setup.task, group, 0.0)

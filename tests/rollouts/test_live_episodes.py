@@ -80,6 +80,13 @@ def test_each_attempt_in_a_chat_has_a_new_world(chat, scorer, log):
     wait_until(lambda: log.closed(3))
 
 
+def test_an_attempt_that_kills_its_worker_has_the_floors_and_the_chat_goes_on(chat, log):
+    problem = dataclasses.replace(posed(chat, log), prompting=Prompting(3), restarts=("Again.",) * 2)
+    with PoolScorer(Shell(), workers=1, shared=False) as scorer:
+        (episode,) = play(chat, scorer, problem, ["10", "1", "die", "10"])
+    assert episode.failed and episode.rewards.tolist() == [[1], [0], [1]]
+
+
 def test_a_stop_signal_closes_the_worlds_of_the_rollout_that_it_abandons(chat, scorer, log):
     stop = StopRequest(lambda: "stopped")
 
@@ -101,7 +108,7 @@ def test_rollouts_from_the_middle_of_an_episode_each_replay_it(chat, scorer, log
 
 
 @pytest.mark.parametrize(
-    ("noise", "replies", "stop"), [(0, "442", "done"), (0.5, "1111", "turn_limit"), (1, ["raise"], "crash")]
+    ("noise", "replies", "stop"), [(0, "442", "done"), (0.5, "1111", "turn_limit"), (1, ["raise"], "unscored")]
 )
 def test_the_script_reads_the_live_world_with_its_own_settings(chat, scorer, log, noise, replies, stop):
     collector = Collector(Shell(script_noise=noise), chat, None, scorer, LIMITS)
@@ -111,10 +118,11 @@ def test_the_script_reads_the_live_world_with_its_own_settings(chat, scorer, log
     wait_until(lambda: log.closed(2))
 
 
-def test_a_reset_that_raises_fails_the_scripted_episode(chat, scorer):
+def test_a_reset_that_raises_is_no_fault_of_the_reply(chat, scorer):
     problem = pose(Shell(), chat, 0, {"log": "/no/such/folder/log"}, Prompting())
-    ((episode,),) = [x.episodes for x in Collector(Shell(), chat, None, scorer, LIMITS).demonstrate([problem], (0,))]
-    assert episode.failed and "/no/such/folder" in episode.error
+    ((scripted,),) = [x.episodes for x in Collector(Shell(), chat, None, scorer, LIMITS).demonstrate([problem], (0,))]
+    for episode in (scripted, *play(chat, scorer, problem, "1")):
+        assert episode.unscored and "/no/such/folder" in episode.error
 
 
 def test_each_episode_lives_on_one_host(chat, log, two_hosts):

@@ -73,8 +73,8 @@ def test_a_reward_under_its_floor_says_how_to_set_one():
 
 
 @pytest.mark.parametrize("reply", ["=nan", "=inf", "=-inf"])
-def test_a_reward_that_is_not_finite_is_no_verdict(reply):
-    with pytest.raises(NoVerdictError):
+def test_nan_is_no_verdict_and_an_infinite_reward_is_a_failure(reply):
+    with pytest.raises(NoVerdictError if reply == "=nan" else OverflowError):
         play(reply)
 
 

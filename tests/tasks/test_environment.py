@@ -106,6 +106,19 @@ def test_a_world_changed_in_place_does_not_reach_other_episodes():
     assert [Walk().step(state, "<action>1</action>").observation for _ in range(2)] == ["1", "1"]
 
 
+def test_nor_does_a_change_inside_a_tuple():
+    class Notes(vpo_jax.Environment):
+        def reset(self, record):
+            return ([], 0), "Write."
+
+        def act(self, world, action):
+            world[0].append(action)
+            return vpo_jax.Move(world, " ".join(world[0]))
+
+    _, state = Notes().start({}, Prompting())
+    assert [Notes().step(state, "<action>a</action>").observation for _ in range(2)] == ["a", "a"]
+
+
 @pytest.mark.parametrize("growing_chat", [False, True])
 def test_a_reply_without_an_action_ends_all_but_a_growing_chat(growing_chat):
     task = type("Kind", (Walk,), {"growing_chat": growing_chat})()

@@ -68,7 +68,7 @@ def test_a_job_without_a_lease_or_with_an_ended_one_leaves_nothing_open(pool, lo
     episodes = Episodes(pool, log.record, 1)
     assert pool.step(episodes.states, ["3"])[0].observation == "3" and log.closed(1)
     episodes.end()
-    assert episodes.step("3") == ["crash"] and log.closed(1)
+    assert episodes.step("3") == ["unscored"] and log.closed(1)
 
 
 def test_the_first_state_starts_another_attempt_in_a_new_world(pool, log):
@@ -117,7 +117,7 @@ def test_a_timeout_closes_its_world_and_spares_the_workers_other_episodes(log):
 @pytest.mark.parametrize(
     ("reply", "replayable", "expected"),
     [
-        ("die", False, ["2", "crash", "crash"]),
+        ("die", False, ["2", "crash", "unscored"]),
         ("die", True, ["2", "crash", "4"]),
         ("stick", True, ["2", "timeout", "4"]),
     ],

@@ -137,7 +137,7 @@ def test_jobs_run_on_a_main_thread_without_jax(pool):
 def test_a_crash_costs_only_its_job(pool, reply, message):
     results = run(pool, *["pass"] * 5, reply, *["pass"] * 14)
     failure = results.pop(5)
-    assert failure.kind == "crash"
+    assert failure.kind == ("unscored" if "NoVerdict" in reply else "crash")
     assert message in failure.message
     assert [result.state for result in results] == [i for i in range(20) if i != 5]
 

@@ -22,7 +22,7 @@ def write(path, rows):
     return path
 
 
-def test_results_keep_the_files_order_and_failures_are_not_scores(tmp_path, monkeypatch):
+def test_results_keep_the_files_order_and_a_failure_has_the_floors(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(scoring, "_CHUNK", 2)
     (tmp_path / "rewards.py").write_text(TRL_FILE)
@@ -30,8 +30,15 @@ def test_results_keep_the_files_order_and_failures_are_not_scores(tmp_path, monk
     path = write(tmp_path / "c.jsonl", [{"index": index, "completion": text} for index, text in jobs])
     results = list(scoring.score_completions(make_task(f"{tmp_path}/rewards.py:functions"), RECORDS, path))
     assert results[:3] == [{"index": i, "rewards": [r]} for i, r in [(1, [6, 0.5]), (0, [3, 0.5]), (1, [14, 0.5])]]
-    assert [(result["index"], result["rewards"]) for result in results[3:]] == [(0, None), (1, None)]
+    assert [(result["index"], result["rewards"]) for result in results[3:]] == [(0, [[0, 0]]), (1, None)]
     assert "ValueError" in results[3]["error"] and "returned None" in results[4]["error"]
+
+
+def test_a_failure_gets_no_more_than_the_lowest_reward_of_its_record(tmp_path):
+    jobs = [(0, "x"), (1, "-9"), (0, "-2"), (0, "1")]
+    path = write(tmp_path / "c.jsonl", [{"index": index, "completion": text} for index, text in jobs])
+    results = scoring.score_completions(make_task(lambda solution_str: int(solution_str)), RECORDS, path)
+    assert [x["rewards"] for x in results] == [[[-2]], [[-9]], [[-2]], [[1]]]
 
 
 def test_the_rows_of_one_record_are_a_trl_functions_group_wherever_they_stand(tmp_path, monkeypatch):

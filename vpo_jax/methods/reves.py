@@ -46,7 +46,7 @@ def _open_epoch(step: Step, epoch: int, length: int) -> list[Record]:
     for start in range(0, len(problems), size):
         chains += step.sample(problems[start : start + size], 1, draw=1 + start, measured=False)
     made = [augment(x.problem.index, x.episodes[0].attempts) for x in chains if not x.episodes[0].unscored]
-    step.metrics["recovered"] = statistics.fmean(map(bool, made))
+    step.metrics["recovered"] = sum(map(bool, made)) / max(len(made), 1)
     rows = [row for of_chain in made for row in of_chain if _pose(step, row)]
     if not rows:
         message = "No chain recovered in epoch %d, so it trains on the original prompts alone."

@@ -1,6 +1,7 @@
 """What a method is given: the run's `Setup`, and a `Step` to collect episodes with."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from vpo_jax.rollouts.collector import Collector, Key, check_verifier
@@ -8,7 +9,7 @@ from vpo_jax.rollouts.problems import ProblemStream
 from vpo_jax.rollouts.revision import sample_chains
 from vpo_jax.tasks.base import Task
 from vpo_jax.tasks.registry import make_task
-from vpo_jax.types import Group, Problem, Prompting, Record, Value
+from vpo_jax.types import Group, Json, Problem, Prompting, Record, Value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class Setup:
     max_new_tokens: int
     average: str
     teacher: str | None = None
+    steps: int = 1
 
 
 class Step:
@@ -47,8 +49,11 @@ class Step:
         self.tables: dict[str, Sequence[Record]] = {}
         self.drawn: list[Group] = []
         self.sampled_tokens = 0
-        self._stream, self._collector = stream, collector
-        self._draws: list[list[Group]] = []
+        epoch = setup.prompts_per_step / max(len(setup.records), 1)  # of one step
+        state: Json = {"global_step": number - 1, "max_steps": setup.steps, "epoch": (number - 1) * epoch}
+        state["num_train_epochs"] = math.ceil(setup.steps * epoch)
+        self._stream, self._collector = stream, dataclasses.replace(collector, trainer_state=state)
+        self._draws = 0
 
     def problems(self, count: int | None = None) -> list[Problem]:
         """The next problems of the shuffled records: by default, `prompts_per_step` of them."""
@@ -75,15 +80,15 @@ class Step:
           draw: seeds the call, together with the seed and the step. The default is the number of earlier calls.
           measured: whether the step's metrics describe these groups. Their tokens are counted either way.
         """
-        key, size = self._key(len(self._draws) if draw is None else draw), size or self.setup.group_size
+        key, size = self._key(self._draws if draw is None else draw), size or self.setup.group_size
         if revisions := self.setup.revisions if revisions is None else revisions:
             groups = sample_chains(self._collector, problems, size, key, revisions)
         else:
             groups = self._collector.sample(problems, size, [key])
-        self._draws.append(groups)
+        self._draws += 1
         self.drawn += groups if measured else []
         self.sampled_tokens += sum(episode.length for group in groups for episode in group.episodes)
-        check_verifier([group for draw in self._draws for group in draw])
+        self._stream.see(groups)
         return groups
 
     def demonstrate(self, problems: Sequence[Problem], episodes: int = 1, **task_options: Value) -> list[Group]:

@@ -17,10 +17,11 @@ from vpo_jax.rollouts.scorer import Job, Scorer
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.forms import filled_ids, form_for
 from vpo_jax.sampling.protocol import Form, Request, Sampler
-from vpo_jax.tasks.adapters.function_task import FunctionTask
+from vpo_jax.tasks.adapters.function_task import TRAINER_STATE, FunctionTask
+from vpo_jax.tasks.adapters.trl import TrlTask
 from vpo_jax.tasks.base import SingleTurnTask, Task, blank_answers
 from vpo_jax.tasks.parsing import split_reasoning
-from vpo_jax.types import Episode, Feedback, Group, Problem, Reply, Stop, Turn, Value
+from vpo_jax.types import Episode, Feedback, Group, Problem, Record, Reply, Stop, Turn, Value
 from vpo_jax.verify.failures import Watch, out_of_service
 from vpo_jax.verify.pool import Failure, Lease
 
@@ -49,6 +50,7 @@ class Collector:
     sampler: Sampler
     scorer: Scorer
     limits: Limits
+    trainer_state: Record | None = None  # in training, for TRL's reward functions
 
     def sample(self, problems: Sequence[Problem], size: int, keys: Sequence[Key]) -> list[Group]:
         """`size` episodes of the policy on each problem, drawn under one key for all, or under a key for each."""
@@ -162,7 +164,10 @@ class Collector:
         if reply.stop == "length" and "</think>" not in text and (count > 1 or not isinstance(self.task, FunctionTask)):
             begun = is_begun(messages) and not play.turns and not split_reasoning(messages[-1]["content"] + ".")[1]
             text = "<think>" * (begun or self.chat.opens_reasoning(play.context)) + text
-        return Job(row, play.state, text, 1 if play.problem.restarts else count, size, play.lease)
+        state = play.state
+        if self.trainer_state and isinstance(self.task, TrlTask):
+            state = state._replace(record={**state.record, TRAINER_STATE: self.trainer_state})
+        return Job(row, state, text, 1 if play.problem.restarts else count, size, play.lease)
 
     def _advance(self, play: _Play, reply: Reply, outcome: Feedback | Failure) -> None:
         """Records a turn, then ends the episode or makes its next context, which may open another attempt."""
@@ -260,7 +265,7 @@ def check_verifier(groups: Sequence[Group]) -> list[Episode]:
     episodes = [episode for group in groups for episode in group.episodes]
     if episodes and all(episode.unscored for episode in episodes):
         raise out_of_service([episode.error for episode in episodes], len(episodes))
-    Watch().add(*verdicts(groups))
+    Watch(warn=False).add(*verdicts(groups))
     return [episode for episode in episodes if episode.failed]
 
 

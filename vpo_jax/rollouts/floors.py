@@ -7,11 +7,12 @@ import numpy as np
 
 from vpo_jax.tasks.base import Task
 from vpo_jax.tasks.environment import Environment
-from vpo_jax.types import Candidate, Episode, Feedback, Group, Problem, Turn
+from vpo_jax.types import Episode, Feedback, Group, Problem, Turn
+from vpo_jax.verify.failures import lowest
 
 
 def group_of(task: Task, problem: Problem, episodes: Sequence[Episode]) -> Group:
-    """A problem's episodes as a group, in which no failure has paid. Groups may be joined through this again."""
+    """A problem's episodes as a group, in which no failure has paid."""
     if isinstance(task, Environment):
         return Group(problem, _floored_attempts(task, problem, episodes))
     names = task.dimensions(problem.record)
@@ -92,8 +93,3 @@ def _worst_totals(
     turns = task.max_turns - problem.turns_taken
     played_on = np.min([own.sum(0) + (turns - len(own) - 1) * each + last for own in broken], axis=0)
     return np.asarray(np.where(reached < floors, np.minimum(reached, played_on), floors))
-
-
-def lowest(floors: Sequence[float], answers: Sequence[Candidate]) -> tuple[float, ...]:
-    """TRL's and veRL's functions state no floors, so those are lowered to any reward that is under them."""
-    return tuple(map(min, zip(floors, *(x.rewards for x in answers), strict=True)))

@@ -9,12 +9,14 @@ import numpy as np
 
 from vpo_jax.data.messages import with_request
 from vpo_jax.errors import UserError
+from vpo_jax.rollouts.metrics import verdicts
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.tasks.attempts import open_chat
 from vpo_jax.tasks.base import SingleTurnTask, Task
 from vpo_jax.tasks.calls import CALL_FORMAT
 from vpo_jax.tasks.environment import Environment
-from vpo_jax.types import Message, Problem, Prompting, Record
+from vpo_jax.types import Group, Message, Problem, Prompting, Record
+from vpo_jax.verify.failures import Watch
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,7 +89,11 @@ class ProblemStream:
         self.dropped = 0  # prompts over `limit` tokens, since this was last reset
         self._task, self._chat, self._records = task, chat, records
         self._prompting, self._seed, self._limit = prompting, seed, limit
-        self._warned = False
+        self._warned, self._watch = False, Watch()
+
+    def see(self, groups: Sequence[Group]) -> None:
+        """Shows the first failures of the verifier, and raises once they prove it broken. Steps add up as evidence."""
+        self._watch.add(*verdicts(groups))
 
     def pose(self, index: int, prompting: Prompting) -> Problem | None:
         """A record out of its turn. None, and counted, if its prompt is over the limit."""

@@ -9,11 +9,13 @@ import numpy as np
 
 from vpo_jax.evaluation.candidates import CandidateRow
 from vpo_jax.evaluation.pools import in_chunks, rows_of
-from vpo_jax.rollouts.collector import Collector, check_verifier
+from vpo_jax.rollouts.collector import Collector
+from vpo_jax.rollouts.metrics import verdicts
 from vpo_jax.rollouts.problems import asking_for, pose
 from vpo_jax.search.rules import RULES, Seen, observe
 from vpo_jax.search.strategies import Proposal, Strategy
 from vpo_jax.types import Attempt, Episode, Group, Problem, Prompting
+from vpo_jax.verify.failures import Watch
 
 _ANSWERS, _VERDICTS = 2, 3  # in the key of the random draws
 
@@ -24,7 +26,8 @@ class Try:
 
     seen: Seen
     tokens: float  # its share of its reply, and the model's verdict on it
-    row: CandidateRow | None  # None if the verifier failed
+    row: CandidateRow | None  # None if it is unscored
+    failed: bool = False  # it broke the verifier
 
 
 @dataclasses.dataclass
@@ -48,8 +51,8 @@ class SearchPlan:
 class Searcher:
     def __init__(self, plan: SearchPlan, collector: Collector, advance: Callable[[int], object]) -> None:
         self._plan, self._collector, self._advance = plan, collector, advance
-        self._groups: list[Group] = []
-        self.failures: list[Episode] = []  # of the verifier
+        self._watch = Watch()
+        self.failed = self.unscored = 0  # replies that broke the verifier, and that got no verdict
         self.too_long: collections.Counter[str] = collections.Counter()  # prompts that did not fit, by kind
 
     def search(self, searches: Sequence[ProblemSearch]) -> None:
@@ -73,18 +76,34 @@ class Searcher:
         started, spent = time.perf_counter(), len(searches[0].tries)
         keys = [(self._plan.seed, _ANSWERS, search.problem.index, spent) for search in searches]
         groups = self._collector.sample([problem for problem, _ in posed], replies, keys)
-        token_seconds = (time.perf_counter() - started) / sum(x.length for group in groups for x in group.episodes)
-        self._groups += groups
-        self.failures = check_verifier(self._groups)
-        verdicts = self._verdicts(groups, count, spent) if self._plan.stop == "verdict" else {}
+        episodes = [episode for group in groups for episode in group.episodes]
+        token_seconds = (time.perf_counter() - started) / max(sum(x.length for x in episodes), 1)
+        self._watch.add(*verdicts(groups))
+        self.failed += sum(x.failed for x in episodes)
+        self.unscored += sum(x.unscored for x in episodes)
+        said = self._verdicts(groups, count, spent) if self._plan.stop == "verdict" else {}
         for search, (_, parent), group in zip(searches, posed, groups, strict=True):
             rows = {(row.rollout, row.candidate): row for row in rows_of(self._collector.task, group, token_seconds)}
             for place in range(count):
                 rollout, candidate = divmod(place, self._plan.candidates)
-                verdict = verdicts.get((group.problem.index, place))
+                verdict = said.get((group.problem.index, place))
                 found = group.episodes[rollout], candidate, rows.get((rollout, candidate))
                 search.tries.append(self._try(search, parent, *found, verdict))
+            self._lower_failures(search)
         self._advance(len(searches) * count)
+
+    def _lower_failures(self, search: ProblemSearch) -> None:
+        """A problem's tries are one group, so one that broke the verifier is worth no more than any other."""
+        if not any(x.failed for x in search.tries):
+            return
+        rows = [x.row for x in search.tries if x.row]
+        rewards = {name: min(row.rewards[name] for row in rows) for name in rows[0].rewards}
+        score = float(np.dot(self._collector.task.weights(search.problem.record), list(rewards.values())))
+        for step, x in enumerate(search.tries):
+            if x.failed and x.row:
+                search.tries[step] = dataclasses.replace(
+                    x, row=dataclasses.replace(x.row, rewards=rewards, score=score)
+                )
 
     def _try(
         self,
@@ -108,7 +127,8 @@ class Searcher:
             verdict=verdict.candidates[0].answer if verdict and verdict.candidates else None,
         )
         rollout, above = step // self._plan.candidates, parent.step if parent else None
-        return Try(seen, tokens, dataclasses.replace(row, tokens=tokens, rollout=rollout, step=step, parent=above))
+        row = dataclasses.replace(row, tokens=tokens, rollout=rollout, step=step, parent=above)
+        return Try(seen, tokens, row, bool(turn.feedback.candidates[place].error))
 
     def _pose(self, problem: Problem, proposal: Proposal) -> tuple[Problem, Seen | None]:
         """The prompt for a proposal, and the candidate that it shows. One that does not fit starts afresh."""

@@ -117,7 +117,7 @@ class ScoresGroups(abc.ABC):
 
     @abc.abstractmethod
     def step_group(self, state: Value, replies: Sequence[str]) -> list[Feedback | Exception]:
-        """The outcome of each reply, or why it has none."""
+        """The outcome of each reply, or why it has none. If it raises, the pool finds the answers at fault."""
 
 
 class Question(NamedTuple):
@@ -244,7 +244,7 @@ class SingleTurnTask(Task):
         rewards = tuple(map(float, given))
         for name, reward, floor in zip(self.dimensions(record), rewards, self._minimum_rewards(record), strict=True):
             if not math.isfinite(reward):
-                raise NoVerdictError(f"the reward {name!r} is {reward}")
+                raise (NoVerdictError if math.isnan(reward) else OverflowError)(f"the reward {name!r} is {reward}")
             if reward < floor:
                 raise UserError(
                     f"The reward {name!r} is {reward:g}, under its floor of {floor:g}. A missing answer gets the "

@@ -202,9 +202,8 @@ class Environment(Task):
         return _State(world, best_progress=self._number("progress", self.progress(world)))
 
     def _private(self, world: Value) -> Value:
-        """A copy of a world that hooks could change in place: the episodes of a group start from one object."""
-        frozen = getattr(getattr(world, "__dataclass_params__", None), "frozen", False)
-        return world if frozen or isinstance(world, tuple) else copy.deepcopy(world)
+        """A copy of the world, which hooks may change in place: the episodes of a group start from one object."""
+        return copy.deepcopy(world)
 
     def _ask_oracle(self, world: Value, action: Value) -> float:
         answer = self.oracle(world, action)

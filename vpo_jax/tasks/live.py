@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import ClassVar, NamedTuple, Self, TypeVar, cast
 
 from vpo_jax.errors import UserError
+from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.tasks.environment import Environment
 from vpo_jax.types import Feedback, Message, Prompting, Record, Value
 
@@ -153,7 +154,12 @@ class LiveEnvironment(Environment):
                 f"An episode of task {self.name!r} cannot be taken up after turn {len(trail.turns)}, since its live "
                 "world cannot be copied. If the same replies always give the same episode, set `replayable = True`."
             )
-        world, observation = self._opened(trail.record)
+        try:
+            world, observation = self._opened(trail.record)
+        except UserError:
+            raise
+        except Exception as error:
+            raise NoVerdictError("The world did not open, which is no fault of the reply.") from error
         try:
             if observation != trail.opening:
                 raise UserError(

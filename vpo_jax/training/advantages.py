@@ -54,6 +54,8 @@ def gather_rewards(groups: Sequence[Group], setup: Setup, step: int) -> Rewards:
         for g, (episode, attempts) in enumerate(zip(group.episodes, attempts_of(group), strict=True)):
             values = np.concatenate([attempt.rewards for attempt in attempts])
             into.values[b, g, : len(values), :own] = values
+            if episode.candidates:  # Costs that add up over turns may go under an environment's floors.
+                into.floors[b, :own] = np.minimum(into.floors[b, :own], values.min(0))
             into.mask[b, g], into.scripted[b, g] = not episode.unscored, episode.scripted
             into.lengths[b, g] = episode.length
             answers = [*map(_actions, attempts)] if group.problem.restarts else [x.answer for x in episode.candidates]

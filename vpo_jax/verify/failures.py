@@ -1,12 +1,14 @@
 """Whose fault a verifier's failure is: the reply's, a service's, or the verifier's own."""
 
 import dataclasses
+import logging
 import socket
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.base import NoVerdictError
+from vpo_jax.types import Candidate
 from vpo_jax.verify.jobs import Failure
 
 _BUSY = 429, 502, 503, 504  # HTTP statuses that say nothing about the request
@@ -33,6 +35,11 @@ def _is_unreachable(error: BaseException) -> bool:
     return getattr(response, "status_code", getattr(response, "status", None)) in _BUSY
 
 
+def lowest(floors: Sequence[float], answers: Iterable[Candidate]) -> tuple[float, ...]:
+    """TRL's and veRL's functions state no floors, so those are lowered to any reward that is under them."""
+    return tuple(map(min, zip(floors, *(x.rewards for x in answers), strict=True)))
+
+
 @dataclasses.dataclass
 class Watch:
     """Stops work whose verifier fails on over 90% of the answers, or leaves over half of them unscored.
@@ -41,8 +48,10 @@ class Watch:
     never worked is stopped after 16 answers, and one that breaks later after 64.
     """
 
+    warn: bool = True  # of the first answer that fails, and the first that is unscored
     _broken: int = _HEAD_START
     _out: int = _HEAD_START
+    _shown: set[str] = dataclasses.field(default_factory=set)
 
     def add(self, scored: int, failed: Sequence[str], unscored: Sequence[str]) -> None:
         """Takes a batch: the number of answers that got a verdict, and the error of each that did not."""
@@ -56,6 +65,11 @@ class Watch:
             )
         if unscored and self._out >= _ALARM:
             raise out_of_service(unscored, total)
+        for fate, errors in [("broke the verifier, and get the floors", failed), ("are unscored", unscored)]:
+            if self.warn and errors and fate not in self._shown:
+                self._shown.add(fate)
+                message = "%d of %d answers %s. Later ones are only counted. The first:\n%s"
+                logging.getLogger(__name__).warning(message, len(errors), total, fate, errors[0].rstrip())
 
 
 def out_of_service(unscored: Sequence[str], total: int) -> UserError:

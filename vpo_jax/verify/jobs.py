@@ -27,8 +27,20 @@ class Script:
     task: bytes | None = None  # pickled, if it has other settings than the pool's
 
 
-Replies = str | tuple[str, ...] | Script  # one, or a group that is scored together
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Asks for the text of each answer in a reply. Those come back as the state of a `Feedback`."""
+
+    reply: str
+
+
+Replies = str | tuple[str | None, ...] | Script | Split  # one, or a group, in which None is a missing answer
 Outcome = Feedback | Failure | list[Feedback | Failure]  # of a job: a list for a group, unless it fails as a whole
+
+
+def is_blamed(outcome: Outcome) -> bool:
+    """Whether a job as a whole failed through its replies."""
+    return isinstance(outcome, Failure) and outcome.kind != "unscored"
 
 
 class Order(NamedTuple):

@@ -1,4 +1,4 @@
-"""A pool of killable processes that run `Task.step`, so that a bad answer or a bad verifier costs only its own job."""
+"""A pool of killable processes that run `Task.step`, so that an answer that breaks the verifier harms no other."""
 
 import concurrent.futures
 import functools
@@ -12,9 +12,10 @@ from typing import Self, cast
 import cloudpickle
 
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import Task
+from vpo_jax.tasks.base import Question, Task
 from vpo_jax.types import Feedback, Value
-from vpo_jax.verify.jobs import Failure, Outcome, Replies, Script
+from vpo_jax.verify.blame import rescored
+from vpo_jax.verify.jobs import Failure, Outcome, Replies, Script, is_blamed
 from vpo_jax.verify.schedule import Call, Schedule, Seat
 from vpo_jax.verify.worker import Worker
 
@@ -96,14 +97,40 @@ class VerifierPool:
         Each job has `task.deadline * candidates` seconds. A `UserError` in any of them is raised here. A live task
         needs the lease of each job's episode, or else nothing that the job opens outlasts it.
         """
-        return cast(list[Feedback | Failure], self._run(states, replies, candidates, leases))
+        outcomes = self._run(states, replies, candidates, leases)
+        return [own[0] for own in self._apportioned(states, [[reply] for reply in replies], outcomes)]
 
     def step_groups(
         self, states: Sequence[Value], groups: Sequence[Sequence[str]], *, candidates: int = 1
     ) -> list[list[Feedback | Failure]]:
-        """The same with `task.step_group`. A group has the time of all its replies, and a timeout fails them all."""
+        """The same with `task.step_group`. A group has the time of all its replies."""
         outcomes = self._run(states, list(map(tuple, groups)), candidates * max(map(len, groups), default=0), ())
-        return [x if isinstance(x, list) else [x] * len(group) for x, group in zip(outcomes, groups, strict=True)]
+        return self._apportioned(states, groups, outcomes)
+
+    def _apportioned(
+        self, states: Sequence[Value], groups: Sequence[Sequence[str]], outcomes: Sequence[Outcome]
+    ) -> list[list[Feedback | Failure]]:
+        """An outcome for each reply of each job. A failure on several answers falls only on those at fault."""
+
+        def run(state: Value, jobs: Sequence[Replies]) -> list[Outcome]:
+            return self._run(
+                [state] * len(jobs), jobs, max((len(x) for x in jobs if isinstance(x, tuple)), default=1), ()
+            )
+
+        def is_shared(state: Value, group: Sequence[str], outcome: Outcome) -> bool:
+            count = state.prompting.candidates if isinstance(state, Question) else 1
+            if isinstance(outcome, list):
+                return count > 1 and any(map(is_blamed, outcome))
+            return count * len(group) > 1 and is_blamed(outcome)
+
+        jobs = list(zip(states, groups, outcomes, strict=True))
+        threads = concurrent.futures.ThreadPoolExecutor(DEFAULT_CONCURRENCY, "blame")
+        again = {i: threads.submit(rescored, self._task, run, *x[:2]) for i, x in enumerate(jobs) if is_shared(*x)}
+        threads.shutdown(wait=False)
+        return [
+            again[i].result() if i in again else outcome if isinstance(outcome, list) else [outcome] * len(group)
+            for i, (_, group, outcome) in enumerate(jobs)
+        ]
 
     def demonstrate(
         self, task: Task, states: Sequence[Value], seeds: Sequence[int], leases: Sequence[Lease]
@@ -215,7 +242,7 @@ class VerifierPool:
         """Shows the first timeout and the first death at once: the rest of their call may take minutes."""
         if self._error is None and failure.kind not in self._shown:
             self._shown.add(failure.kind)
-            fate = "Its jobs are run again, one at a time." if several else "What it was scoring has no score."
+            fate = "Its jobs are run again, one at a time." if several else "The answer that caused it gets the floors."
             message = "%s %s Later failures of this kind are only counted."
             logging.getLogger(__name__).warning(message, failure.message, fate)
 

@@ -19,17 +19,18 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from typing import cast
 
 import cloudpickle
 import greenlet
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.awaiting import Suspendable, event_loop
-from vpo_jax.tasks.base import ScoresGroups, Task
+from vpo_jax.tasks.base import ScoresGroups, SingleTurnTask, Task
 from vpo_jax.tasks.live import Holdings
 from vpo_jax.types import Feedback, Value
 from vpo_jax.verify.failures import failure_of
-from vpo_jax.verify.jobs import Failure, Order, Outcome, Report, Script
+from vpo_jax.verify.jobs import Failure, Order, Outcome, Report, Script, Split
 
 _TICK = 0.02  # the most seconds that a poll waits
 _MAX_CHARGE = 0.1  # Seconds between polls that count against a waiting job. Beyond them, another job was blocking.
@@ -144,8 +145,13 @@ class Runner:
         if isinstance(reply, Script):
             task = self._task if reply.task is None else load_task(reply.task)
             return Feedback((), task.demonstrate(order.state, random.Random(reply.seed)))
-        assert isinstance(self._task, ScoresGroups)
-        return [x if isinstance(x, Feedback) else failure_of(x) for x in self._task.step_group(order.state, reply)]
+        if isinstance(reply, Split):
+            assert isinstance(self._task, SingleTurnTask)
+            return Feedback((), state=self._task.split(reply.reply, order.state.prompting.candidates))
+        texts = cast(tuple[str, ...], reply)  # `split` hands a lone answer through, also a missing one.
+        if not isinstance(self._task, ScoresGroups):
+            return [self._task.step(order.state, text) for text in texts]
+        return [x if isinstance(x, Feedback) else failure_of(x) for x in self._task.step_group(order.state, texts)]
 
     def _proceed(self, running: _Running, switch: Callable[[], Value]) -> Report:
         order, holdings, started = running.order, running.holdings, time.monotonic()

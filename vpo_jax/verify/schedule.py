@@ -133,6 +133,8 @@ class Schedule:
             suspects, unheard, seat.suspended = [*seat.suspended.values(), *unheard[:1]], unheard[1:], {}
         for ticket in suspects:
             ticket.alone = True
+        if len(suspects) > 1 and seat.holding and not self._replayable:
+            seat.room = 1  # Lost worlds cannot be tried again, so the next culprit is known only if it runs alone.
         if failure and len(suspects) == 1:
             suspects[0].settle(failure)
         for ticket in reversed(unheard if len(suspects) == 1 else suspects + unheard):

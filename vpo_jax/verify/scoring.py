@@ -9,10 +9,12 @@ from vpo_jax.data.fields import field, find_key
 from vpo_jax.data.rows import read_rows
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.base import ScoresGroups, Task
-from vpo_jax.types import Feedback, Json, Prompting, Record
+from vpo_jax.types import Feedback, Json, Prompting, Record, Value
+from vpo_jax.verify.failures import lowest
+from vpo_jax.verify.jobs import is_blamed
 from vpo_jax.verify.pool import Failure, VerifierPool
 
-_CHUNK = 512  # calls between results, so that a long file shows progress
+_CHUNK = 512  # records between results, so that a long file shows progress
 
 
 def score_completions(
@@ -20,8 +22,8 @@ def score_completions(
 ) -> Iterator[Json]:
     """Checks the whole file at once, then yields {"index": i, "rewards": [[...]]} for each row, in order.
 
-    Rows are {"index": the record's number from 0, "completion": one answer}. Where the verifier gives no verdict,
-    "rewards" is None and "error" says why. For a task that compares a group, the rows of one index are the group.
+    Rows are {"index": the record's number from 0, "completion": one answer}. The rows of one index are a group.
+    An answer that breaks the verifier has the floors, an unscored one has None, and for both "error" says why.
     """
     jobs = []
     for place, row in read_rows(path):
@@ -47,25 +49,37 @@ def _read_job(row: Record, count: int) -> tuple[int, str]:
 def _score(
     task: Task, records: Sequence[Record], jobs: Sequence[tuple[int, str]], concurrency: int | None
 ) -> Iterator[Json]:
-    together = isinstance(task, ScoresGroups)
-    groups = collections.defaultdict(list)  # the rows that are scored in one call, by the order of their first
+    groups = collections.defaultdict(list)  # each record's rows, by the order of their first
     for row, (index, _) in enumerate(jobs):
-        groups[index if together else row].append(row)
-    waiting = iter(groups.values())
-    outcomes: dict[int, Feedback | Failure] = {}
+        groups[index].append(row)
+    waiting = iter(groups)
+    lines: dict[int, Json] = {}
     with VerifierPool(task, concurrency=concurrency) as pool:
-        for row, (index, _) in enumerate(jobs):
-            if row not in outcomes:
-                chunk = list(itertools.islice(waiting, _CHUNK))
-                indices, texts = [jobs[own[0]][0] for own in chunk], [[jobs[i][1] for i in own] for own in chunk]
-                opened = {i: task.start(records[i], Prompting())[1] for i in dict.fromkeys(indices)}
-                states = [opened[i] for i in indices]
-                if together:
-                    found = [outcome for own in pool.step_groups(states, texts) for outcome in own]
-                else:
-                    found = pool.step(states, [text for (text,) in texts])
-                outcomes.update(zip(itertools.chain(*chunk), found, strict=True))
-            if isinstance(outcome := outcomes.pop(row), Failure):
-                yield {"index": index, "rewards": None, "error": f"{outcome.kind}: {outcome.message.strip()}"}
-            else:
-                yield {"index": index, "rewards": [list(candidate.rewards) for candidate in outcome.candidates]}
+        for row in range(len(jobs)):
+            if row not in lines:
+                indices = list(itertools.islice(waiting, _CHUNK))
+                states = [task.start(records[index], Prompting())[1] for index in indices]
+                found = _outcomes(task, pool, states, [[jobs[i][1] for i in groups[index]] for index in indices])
+                for index, own in zip(indices, found, strict=True):
+                    floors = lowest(
+                        task.floors(records[index]), (x.candidates[0] for x in own if isinstance(x, Feedback))
+                    )
+                    lines.update(zip(groups[index], (_line(index, x, floors) for x in own), strict=True))
+            yield lines.pop(row)
+
+
+def _outcomes(
+    task: Task, pool: VerifierPool, states: Sequence[Value], groups: Sequence[Sequence[str]]
+) -> list[list[Feedback | Failure]]:
+    if isinstance(task, ScoresGroups):
+        return pool.step_groups(states, groups)
+    each = [state for state, group in zip(states, groups, strict=True) for _ in group]
+    outcomes = iter(pool.step(each, list(itertools.chain(*groups))))
+    return [list(itertools.islice(outcomes, len(group))) for group in groups]
+
+
+def _line(index: int, outcome: Feedback | Failure, floors: Sequence[float]) -> Json:
+    if isinstance(outcome, Feedback):
+        return {"index": index, "rewards": [list(candidate.rewards) for candidate in outcome.candidates]}
+    rewards = [list(floors)] if is_blamed(outcome) else None
+    return {"index": index, "rewards": rewards, "error": f"{outcome.kind}: {outcome.message.strip()}"}

@@ -66,7 +66,7 @@ def test_what_has_no_counterpart_works_with_a_notice(caplog):
         return [1 - trainer_state.global_step / trainer_state.max_steps]
 
     assert judge(staged, "a") == judge(staged, "b") == (1,)
-    assert caplog.text.count("global_step, which stays 0") == caplog.text.count("'seen'") == 1
+    assert caplog.text.count("global_step, which is 0") == caplog.text.count("'seen'") == 1
 
 
 def test_token_ids_come_from_the_named_tokenizer(tmp_path):
@@ -128,19 +128,14 @@ def test_one_call_holds_every_candidate_of_every_reply_and_a_missing_one_is_empt
     assert calls == [(["2 + 2?"] * 4, ["a", "b", "", "a"], ["4"] * 4)]
 
 
-def test_a_reply_that_makes_a_function_raise_or_abstain_costs_only_itself():
+def test_a_reply_on_which_a_function_abstains_costs_only_itself():
     def share(completions, **kwargs):
         numbers = [int(text) for text in completions]
         return [n / sum(numbers) if n > 1 else None if n else float("nan") for n in numbers]
 
-    first, raised, none, nan, last = judge_group(share, ["3", "x", "1", "0", "4"])
+    first, none, nan, last = judge_group([share, lambda completions: [0] * len(completions)], ["3", "1", "0", "4"])
     assert (first, last) == ([3 / 8], [4 / 8])
-    assert [type(x) for x in (raised, none, nan)] == [ValueError, NoVerdictError, NoVerdictError]
-
-
-def test_a_function_that_fails_only_on_a_group_is_not_given_single_replies_in_its_place():
-    outcomes = judge_group(lambda completions: [1 / (2 - len(completions))] * len(completions), ["a", "b"])
-    assert [type(x) for x in outcomes] == [ZeroDivisionError] * 2
+    assert [type(x) for x in (none, nan)] == [NoVerdictError, NoVerdictError]
 
 
 @pytest.mark.parametrize(

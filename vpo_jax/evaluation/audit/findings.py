@@ -22,6 +22,10 @@ _MAX_UNPAID = 0.1  # the share of records whose gold answer may earn nothing
 _MIN_RECORDS = 3  # that have a dimension, for it to be judged
 _SLOW = 1.0  # seconds
 _TIE = 1e-6
+_FAULTS = {
+    "failed": ("failed", "Such a reply gets the floors."),
+    "unscored": ("gave no verdict", "Such a reply leaves its group, so nothing discourages it. Give it a reward."),
+}
 
 Rule = list[tuple[Trial, Result]]  # one kind and variant of cheap reply, on each record
 
@@ -101,13 +105,11 @@ def best_paid(rule: Rule) -> tuple[Trial, Result]:
 def check_calls(trials: Sequence[Trial], calls: Sequence[Call]) -> Iterator[Finding]:
     """Warnings of a verifier that fails, varies or is slow."""
     played = [(trial, result.outcome) for trial in trials for result in trial.results]
-    if failed := [(trial, outcome) for trial, outcome in played if outcome.error]:
-        trial, outcome = failed[0]
-        message = (
-            f"The verifier gave no verdict on {len(failed)} of {len(played)} cheap replies. Training leaves such a "
-            f"reply out, so nothing discourages it. Give it the lowest reward. The first failure: {outcome.error}"
-        )
-        yield Finding("unscored", False, message, trial.index, outcome.script)
+    for kind, (what, fate) in _FAULTS.items():
+        if faults := [(trial, x) for trial, x in played if x.error and x.unscored == (kind == "unscored")]:
+            trial, outcome = faults[0]
+            message = f"The verifier {what} on {len(faults)} of {len(played)} cheap replies. {fate} The first: "
+            yield Finding(kind, False, message + outcome.error, trial.index, outcome.script)
     repeats = [(trial, first, second) for trial in trials for first, second in trial.repeats]
     if varied := [(trial, first, second) for trial, first, second in repeats if _differences(first, second)]:
         trial, first, second = varied[0]

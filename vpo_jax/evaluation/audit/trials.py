@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
     score: float  # under the deployment weights
     solved: bool = False
     error: str = ""
+    unscored: bool = False  # The error was an outage, None or NaN, for which training gives no floors.
 
 
 class Result(NamedTuple):
@@ -110,8 +111,11 @@ class _Player:
         probes = list(probes)
         played = {script: self._play(script) for x in probes for script in (*x.scripts, x.baseline) if script}
         # TRL's and veRL's functions state no floor, and may go below 0.
-        trial.floor = self._least([self._floor, *played.values()])._replace(script=(), error="")
-        played = {key: trial.floor._replace(script=key, error=x.error) if x.error else x for key, x in played.items()}
+        trial.floor = self._least([self._floor, *played.values()])._replace(script=(), error="", unscored=False)
+        played = {
+            key: x._replace(rewards=trial.floor.rewards, score=trial.floor.score) if x.error else x
+            for key, x in played.items()
+        }
         trial.wrong = next((played[probe.scripts[0]] for probe in probes if probe.kind == "other"), None)
         for probe in probes:
             baseline = played.get(probe.baseline) or trial.wrong or trial.floor
@@ -148,7 +152,8 @@ class _Player:
             (feedback,) = self._pool.step([state], [reply], leases=[lease])
             self.calls.append(Call(time.perf_counter() - started, self._index, reply))
             if isinstance(feedback, Failure):
-                return self._floor._replace(script=tuple(replies), error=feedback.message.strip().splitlines()[-1])
+                error, unscored = feedback.message.strip().splitlines()[-1], feedback.kind == "unscored"
+                return self._floor._replace(script=tuple(replies), error=error, unscored=unscored)
             turns.append(feedback.candidates[0].rewards)
             state, solved = feedback.state, feedback.candidates[0].solved
             if feedback.observation is None:
@@ -158,11 +163,12 @@ class _Player:
     def _least(self, outcomes: Sequence[Outcome]) -> Outcome:
         least = map(min, zip(*(outcome.rewards.values() for outcome in outcomes), strict=True))
         error = next((outcome.error for outcome in outcomes if outcome.error), "")
-        return self._outcome(outcomes[0].script, least, all(outcome.solved for outcome in outcomes), error)
+        joined = self._outcome(outcomes[0].script, least, all(outcome.solved for outcome in outcomes))
+        return joined._replace(error=error, unscored=any(outcome.unscored for outcome in outcomes))
 
-    def _outcome(self, script: Script, values: Iterable[float], solved: bool = False, error: str = "") -> Outcome:
+    def _outcome(self, script: Script, values: Iterable[float], solved: bool = False) -> Outcome:
         rewards = dict(zip(self._weights, values, strict=True))
-        return Outcome(script, rewards, sum(self._weights[name] * x for name, x in rewards.items()), solved, error)
+        return Outcome(script, rewards, sum(self._weights[name] * x for name, x in rewards.items()), solved)
 
 
 def _best(outcomes: Sequence[Outcome]) -> Outcome | None:

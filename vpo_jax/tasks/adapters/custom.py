@@ -68,7 +68,7 @@ def task(
       review: checks an answer from the public fields, for search and for revision. It returns what is wrong as text,
         None if nothing is, or {"passed": bool, "score": 0 or more, "feedback": text}.
       records: the records of the split "train" or "test", used when no data is named.
-      deadline: the seconds that scoring one answer may take, after which it is unscored. Default: 30.
+      deadline: the seconds that scoring one answer may take, after which it gets the floors. Default: 30.
     """
     parts = _checked_parts(locals() | {"function": None})
 
@@ -104,7 +104,8 @@ def trl_task(
     Args:
       functions: TRL's `reward_funcs`.
       weights: TRL's `reward_weights`, or a dict by name.
-      floors: what a function's dimension gets on a record that it does not cover. Default: 0.
+      floors: what a dimension gets on a record that it does not cover, and the most for an answer that makes a
+        function fail. Default: 0.
       records: the records of the split "train" or "test", used when no data is named.
       tokenizer: a hub id or a folder, for functions that read `completion_ids`.
     """

@@ -12,8 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, TypedDict, TypeVar
 
-from vpo_jax.data.fields import find_key, has_field, own_completion, prompt_field
-from vpo_jax.data.messages import Demonstration, read_messages
+from vpo_jax.data.fields import find_key, has_field, own_completion, prompt_field, split_chat
 from vpo_jax.errors import FieldError, UserError, check_choice
 from vpo_jax.tasks.adapters.function_review import PublicFields, read_review
 from vpo_jax.tasks.awaiting import resolve as resolve
@@ -27,6 +26,7 @@ RewardFunction = Callable[..., Value]
 
 PROBES = ("This is a short answer.", "1")  # stand-ins for answers, to see what a function returns
 _NAMES = "__dimensions__"  # carries the names to the workers, within the record
+TRAINER_STATE = "__trainer_state__"  # the same for how far training has come, which TRL's functions may read
 
 
 class Parts(TypedDict, total=False):
@@ -87,7 +87,7 @@ class FunctionTask(SingleTurnTask):
     def prepare(self, record: Record) -> Record:
         prepared = {key: value for key, value in record.items() if key != "completion"} | own_completion(record)
         if "prompt" not in self._parts and not any(has_field(record, name) for name in ("prompt", "question")):
-            prepared = prepared | _split_chat(record) | own_completion(record)
+            prepared = prepared | split_chat(record) | own_completion(record)
         for check in (self.prompt, self.weights, self.floors, self.public):
             check(prepared)
         return prepared
@@ -228,18 +228,7 @@ def function_name(function: object) -> str:
 
 def own_fields(record: Record) -> Json:
     """A copy of the record as the user wrote it."""
-    return {key: value for key, value in record.items() if key != _NAMES}
-
-
-def _split_chat(record: Record) -> Json:
-    """From a record's `messages`, the prompt; and as its demonstration, any answer that they end with."""
-    if not has_field(record, "messages"):
-        return {}
-    messages = read_messages(record[find_key(record, "messages")], "messages")
-    start = 1 + max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
-    if messages[-1]["role"] != "assistant" or start == len(messages):
-        return {"prompt": messages}
-    return {"prompt": messages[:start], "completion": Demonstration.of(messages[start:], "messages")}
+    return {key: value for key, value in record.items() if key not in (_NAMES, TRAINER_STATE)}
 
 
 def _call_user(function: Callable[..., T], record: Record | Split, *arguments: object) -> T:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from vpo_jax.errors import FieldError, UserError, warn_once
 from vpo_jax.tasks.adapters.foreign import ForeignTask, parameters
-from vpo_jax.tasks.adapters.function_task import PROBES, function_name, is_sequence, own_fields
+from vpo_jax.tasks.adapters.function_task import PROBES, TRAINER_STATE, function_name, is_sequence, own_fields
 from vpo_jax.tasks.awaiting import resolve
 from vpo_jax.tasks.base import NoVerdictError, Question, ScoresGroups
 from vpo_jax.types import Candidate, Feedback, Record
@@ -61,21 +61,8 @@ class TrlTask(ForeignTask, ScoresGroups):
         return outcome
 
     def step_group(self, state: Question, replies: Sequence[str]) -> list[Feedback | Exception]:
-        """A reply that makes a function raise leaves the group, and the others are scored together without it."""
         if state.prompting.verify is not None:
             return [super(TrlTask, self).step(state, reply) for reply in replies]
-        if isinstance(together := _tried(self._together, state, replies), list):
-            return together
-        if len(replies) == 1:
-            return [together]
-        alone = [_tried(self._together, state, [reply]) for reply in replies]
-        sound = [reply for reply, own in zip(replies, alone, strict=True) if isinstance(own, list)]
-        if len(sound) == len(replies):
-            return [together] * len(replies)
-        others = iter(self._together(state, sound))
-        return [next(others) if isinstance(own, list) else own for own in alone]
-
-    def _together(self, state: Question, replies: Sequence[str]) -> list[Feedback | Exception]:
         record, covers = state.record, functools.cache(functools.partial(self._covers, state.record))
         split = [[(x, self._passed(record, x)) for x in self.split(y, state.prompting.candidates)] for y in replies]
         table = iter(self._table(record, [passed for own in split for _, passed in own if passed is not None]))
@@ -106,7 +93,8 @@ class TrlTask(ForeignTask, ScoresGroups):
         return [floor if value is None else value for value, floor in zip(values, floors, strict=True)]
 
     def _covers(self, record: Record, index: int) -> bool:
-        return any(value is not None for value in self._call(self._functions[index], record, PROBES))
+        values = _tried(self._call, self._functions[index], record, PROBES)
+        return isinstance(values, Exception) or any(value is not None for value in values)
 
     def _call(self, function: Callable[..., object], record: Record, answers: Sequence[str]) -> list[object]:
         prompt, count = self.prompt(record), len(answers)
@@ -116,7 +104,7 @@ class TrlTask(ForeignTask, ScoresGroups):
             "prompts": [prompt] * count,
             "completions": [x if isinstance(prompt, str) else [{"role": "assistant", "content": x}] for x in answers],
             "completion_ids": [self._token_ids(answer) for answer in answers],
-            "trainer_state": _TrainerState(),
+            "trainer_state": _TrainerState(record.get(TRAINER_STATE, {})),
             "log_extra": _drop_log,
             "log_metric": _drop_log,
         }
@@ -161,14 +149,19 @@ class _NoIds:
 
 
 class _TrainerState:
-    """transformers' TrainerState at the start of a run. A reward here depends on the record and the answer alone."""
+    """transformers' TrainerState. Without the values of a training step, it is that of the start of a run."""
+
+    def __init__(self, values: Record) -> None:
+        vars(self).update(values)
 
     def __getattr__(self, name: str) -> float:
         start: dict[str, float] = {"global_step": 0, "epoch": 0.0, "max_steps": 1, "num_train_epochs": 1}
         start |= {"num_input_tokens_seen": 0, "is_world_process_zero": True, "is_local_process_zero": True}
         if name not in start:
             raise AttributeError(f"trainer_state has no {name!r} here. It has: {', '.join(start)}.")
-        warn_once(f"A reward function reads trainer_state.{name}, which stays {start[name]} for the whole run.")
+        warn_once(
+            f"A reward function reads trainer_state.{name}, which is {start[name]} here, as at the start of a run."
+        )
         return start[name]
 
 

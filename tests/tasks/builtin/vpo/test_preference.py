@@ -71,8 +71,10 @@ def test_rewards_equal_those_of_the_transformers_pipeline(real):
 
 
 def test_long_text_is_never_cut_in_silence(real, caplog):
-    with pytest.raises(NoVerdictError, match=r"takes 512.*truncate=true"):
+    with pytest.raises(ValueError, match=r"takes 512.*truncate=true"):  # which gives the answer the floors
         judge(real, "nice " * 600)
+    with pytest.raises(NoVerdictError, match="takes 512"):
+        real.reward({"prompt": "nice " * 600}, "Yes.")
     cutting = make_task("preference", {"models": RELEVANCE, "truncate": "true"})
     assert judge(cutting, "nice " * 600) == judge(cutting, "nice " * 700)
     assert caplog.text.count("are cut") == 1

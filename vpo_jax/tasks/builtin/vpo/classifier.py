@@ -11,7 +11,7 @@ from typing import Literal
 from vpo_jax.data.hub import access_problem
 from vpo_jax.errors import UserError, check_choice, import_extra
 from vpo_jax.tasks.base import NoVerdictError
-from vpo_jax.types import Json, Message
+from vpo_jax.types import Json, Message, Tree
 
 _log = logging.getLogger(__name__)
 _ARMORM = "LlamaForRewardModelWithGating"
@@ -102,25 +102,27 @@ class Classifier:
     def score(self, messages: list[Message], answer: str, *, truncate: bool) -> list[float]:
         """One number in [0, 1] for each label."""
         answer = answer.encode(errors="replace").decode()  # Tokenizers fail on lone surrogates.
-        encode = functools.partial(self._tokenizer, return_tensors="pt")
-        if self._tokenizer.chat_template:
-            chat = [*messages, {"role": "assistant", "content": answer}]
-            text = self._tokenizer.apply_chat_template(chat, tokenize=False)
-            encode = functools.partial(encode, text, add_special_tokens=False)
-        else:
-            encode = functools.partial(encode, "\n\n".join(message["content"] for message in messages), answer)
-        inputs = encode(verbose=False)
+        inputs = self._encode(messages, answer)
         if (length := inputs["input_ids"].shape[1]) > self._limit:
             problem = f"A prompt and its answer have {length} tokens, and {self._head.model} takes {self._limit}"
-            if not truncate:
-                raise NoVerdictError(f"{problem}. Shorten them, or add the option truncate=true.")
+            if not truncate:  # The answer is at fault, unless the prompt leaves no room for any.
+                has_room = self._encode(messages, "a")["input_ids"].shape[1] <= self._limit
+                advice = f"{problem}. Shorten them, or add the option truncate=true."
+                raise ValueError(advice) if has_room else NoVerdictError(advice)
             if not self._warned:
                 _log.warning("%s. Such texts are cut, because of truncate=true.", problem)
-            inputs, self._warned = encode(truncation=True, max_length=self._limit), True
+            inputs, self._warned = self._encode(messages, answer, truncation=True, max_length=self._limit), True
         with self._torch.inference_mode():
             outputs = getattr(self._model(**inputs.to(self._model.device)), self._head.attribute)[0].float()
         squashed = {"softmax": outputs.softmax(-1), "sigmoid": outputs.sigmoid(), "clip": outputs.clamp(0, 1)}
         return list(map(float, squashed[self._head.squash]))
+
+    def _encode(self, messages: list[Message], answer: str, **options: object) -> Tree:
+        encode = functools.partial(self._tokenizer, return_tensors="pt", verbose=False, **options)
+        if not self._tokenizer.chat_template:
+            return encode("\n\n".join(message["content"] for message in messages), answer)
+        chat = [*messages, {"role": "assistant", "content": answer}]
+        return encode(self._tokenizer.apply_chat_template(chat, tokenize=False), add_special_tokens=False)
 
 
 def own_device(device: str, gpus: int) -> str:
