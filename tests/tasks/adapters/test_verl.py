@@ -7,10 +7,10 @@ import pytest
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.adapters.custom import task
-from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Prompting
+from vpo_jax.verify.scoring import score_completions
 
 ROW = {
     "data_source": "sums",
@@ -96,18 +96,16 @@ def test_what_cannot_be_bound_is_named(function, message):
         judge(function, "4", [{"prompt": "2 + 2?"}])
 
 
-def test_a_function_for_the_batch_manager_gets_a_whole_group_less_the_replies_that_break_it():
+def test_a_function_for_the_batch_manager_gets_a_whole_group_less_the_replies_that_break_it(tmp_path):
     def votes(data_sources, solution_strs, ground_truths, extra_infos):
         count, numbers = len(solution_strs), list(map(int, solution_strs))
         assert (data_sources, ground_truths, extra_infos) == (["sums"] * count, ["4"] * count, [EXTRA] * count)
         return [{"score": numbers.count(x), "acc": x == 4} if x else None for x in numbers]
 
     made = make_task(votes)
-    state = made.start(read_records(made, [ROW | {"answer": "4"}])[0], Prompting())[1]
-    *scored, junk, none = made.step_group(state, ["4", "5", "4", "junk", "0"])
-    assert [(x.candidates[0].rewards[0], x.candidates[0].metrics["votes/acc"]) for x in scored] == [
-        (2, 1),
-        (1, 0),
-        (2, 1),
-    ]
-    assert isinstance(junk, ValueError) and isinstance(none, NoVerdictError)
+    records = read_records(made, [ROW | {"answer": "4"}])
+    scored = made.step_group(made.start(records[0], Prompting())[1], ["4", "5"])
+    assert [x.candidates[0].metrics for x in scored] == [{"votes/acc": 1}, {"votes/acc": 0}]
+    (path := tmp_path / "said.jsonl").write_text("".join(f'{{"index": 0, "completion": "{x}"}}\n' for x in "454?0"))
+    rewards = [row["rewards"] for row in score_completions(made, records, path, concurrency=1)]
+    assert rewards == [[[2]], [[1]], [[2]], [[0]], None]

@@ -11,6 +11,7 @@ from vpo_jax.data.fields import field, find_key, raw_field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.adapters.foreign import ForeignTask, parameters
 from vpo_jax.tasks.adapters.function_task import is_sequence, own_fields
+from vpo_jax.tasks.adapters.trl import _tried
 from vpo_jax.tasks.awaiting import resolve
 from vpo_jax.tasks.base import Question, ScoresGroups
 from vpo_jax.types import Candidate, Feedback, Json, Record, Value
@@ -101,28 +102,17 @@ class VerlTask(ForeignTask):
 class VerlBatchTask(VerlTask, ScoresGroups):
     """Calls the function once on all the answers of a group."""
 
-    _known: Json = dataclasses.field(default_factory=dict, compare=False)  # by answer: its result, or its error
+    _known: Json = dataclasses.field(default_factory=dict, compare=False)  # what the function returned, by answer
 
     def step_group(self, state: Question, replies: Sequence[str]) -> list[Feedback | Exception]:
         record, prompting = state
         texts = [] if prompting.verify else [x for reply in replies for x in self.split(reply, prompting.candidates)]
-        answers = [x for text in texts if isinstance(x := _outcome(self._passed, record, text), str)]
-        informed = dataclasses.replace(self, _known=self._by_answer(record, answers))
-        return [_outcome(informed.step, state, reply) for reply in replies]
-
-    def _by_answer(self, record: Record, answers: Sequence[str]) -> Json:
-        """If the function raises, the answers that cause it get their errors, and the others are scored together."""
-        with contextlib.suppress(Exception):
-            return self._batch(record, answers)
-        alone = {answer: _outcome(self._returned, record, answer) for answer in answers}
-        errors = {answer: x for answer, x in alone.items() if isinstance(x, Exception)}
-        return errors | self._batch(record, [answer for answer in answers if answer not in errors])
+        answers = [x for text in texts if (x := self._passed(record, text)) is not None]
+        informed = dataclasses.replace(self, _known=self._batch(record, answers))
+        return [_tried(informed.step, state, reply) for reply in replies]
 
     def _returned(self, record: Record, answer: str) -> Value:
-        result = (self._known if answer in self._known else self._batch(record, [answer]))[answer]
-        if isinstance(result, Exception):
-            raise result
-        return result
+        return (self._known if answer in self._known else self._batch(record, [answer]))[answer]
 
     def _batch(self, record: Record, answers: Sequence[str]) -> Json:
         if not answers:
@@ -137,16 +127,6 @@ class VerlBatchTask(VerlTask, ScoresGroups):
                 "Return a list of one score for each."
             )
         return dict(zip(answers, results, strict=True))
-
-
-def _outcome(function: Callable[..., Value], *arguments: object) -> Value:
-    """What a function returns, or the error that it raises. A fault in the task itself still stops the run."""
-    try:
-        return function(*arguments)
-    except Exception as error:
-        if isinstance(error, UserError):
-            raise
-        return error
 
 
 def _is_required(named: Mapping[str, Value], name: str) -> bool:
