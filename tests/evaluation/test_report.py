@@ -111,7 +111,7 @@ def test_folders_of_the_same_name_are_told_apart(tmp_path):
     [
         (None, "holds no run"),
         ('{"model_type": "llama"}', "holds no run"),
-        ('{"format": 3}', "format 3.*Upgrade"),
+        ('{"format": 99}', "format 99.*Upgrade"),
         ('{"format": 1, "config": 3}', "config.json: field 'config'"),
         ("{", "config.json is not valid JSON"),
     ],
@@ -269,7 +269,7 @@ def test_each_difference_is_named_and_only_equal_problems_are_paired_wherever_th
     page = html.unescape(report(tmp_path, first, run))
     assert "data is 'y' against 'x'; the content of the test data differs; top_k is 5 against 0." in page
     assert table_rows(page)["best@1"] == ["+0.250 (+0.250 to +0.250)"] and "on the 3 that they share" in page
-    assert "by the positions" not in page
+    assert "by the positions" not in page and table_rows(page)["top_k"] == ["0", "5"]
     with_problems(run / "eval", "stuv")
     page = report(tmp_path, first, run)
     assert "since their records differ" in page and "top_k is 5 against 0" in page and "Paired diff" not in page

@@ -117,6 +117,8 @@ def _obstacle(own: Results, other: Results, prompt_ids: _PromptIds) -> str:
             return "they are of different problems, since a tiny policy gets the small form of a task"
         for name, value in own.source.items():
             if differences(other.source, {name: value}) and not (checked and name in ("data", "split")):
+                if name == "task_code" and _have_checksums(own) != _have_checksums(other):
+                    return "an earlier release took its checksum of the task's code in another way. Evaluate again"
                 if name == "task_code":
                     return "they are of different tasks, since the task's own code differs between them"
                 return f"they are of different problems, since {name} is {value!r} against {other.source[name]!r}"

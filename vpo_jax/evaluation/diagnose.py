@@ -180,8 +180,8 @@ def diagnose(rows: Sequence[CandidateRow]) -> Diagnosis:
         verifier_failures=replies.failed / replies.sampled if replies else _mean(row.failed for row in rows),
         replies=replies,
     )
-    verdict = _verdict(found)
-    return dataclasses.replace(found, verdict=verdict, advice=_ADVICE[verdict], notes=tuple(_notes(found, rows)))
+    found = dataclasses.replace(found, verdict=_verdict(found))
+    return dataclasses.replace(found, advice=_ADVICE[found.verdict], notes=tuple(_notes(found, rows)))
 
 
 def _verdict(found: Diagnosis) -> Verdict:

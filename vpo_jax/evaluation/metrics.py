@@ -59,7 +59,9 @@ class Summary(Estimates):
             lines.append(f"{name:<{width}}  {value:9.3f}{interval}")
         size = str(largest) if smallest == largest else f"{smallest} to {largest}; a pool under k uses all that it has"
         lines.append(f"Prompts: {self.prompts}. Candidates per prompt: {size}.")
-        return "\n".join([*self.replies.notes(), *lines, str(self.replies)] if self.replies else lines)
+        if self.replies and self.replies.mostly_truncated:
+            lines.insert(0, next(self.replies.notes()))
+        return "\n".join([*lines, str(self.replies)] if self.replies else lines)
 
 
 def summarize(

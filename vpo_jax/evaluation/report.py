@@ -19,7 +19,7 @@ from vpo_jax.evaluation.diagnose import diagnose
 from vpo_jax.evaluation.metrics import DEFAULT_KS, Estimates, curve_ks, paired_differences, summarize
 from vpo_jax.evaluation.page import Block, Excerpt, Notice, Picture, Table, check_page, write_page
 from vpo_jax.evaluation.replies import HEADINGS, SHARES
-from vpo_jax.evaluation.runs import Results, Run, read_runs
+from vpo_jax.evaluation.runs import MEASURE, Results, Run, read_runs
 from vpo_jax.evaluation.sections import (
     PAIRED,
     best_at_k_panels,
@@ -89,11 +89,21 @@ def write_report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[
 
 def _settings(runs: Mapping[str, Run]) -> Iterator[Block]:
     differing, common = [], []
-    for name in union(run.settings for run in runs.values()):
+    labels = [run.evaluations[""].label if "" in run.evaluations else {} for run in runs.values()]
+    settings = [
+        {name: label[name] for name in MEASURE if name in label and name not in ("task_options", "search")}
+        | run.settings
+        for run, label in zip(runs.values(), labels, strict=True)
+    ]
+    for name in union([*(run.settings for run in runs.values()), *settings]):
         # An evaluation has no training settings, which does not make them differ. Nor does a newer, unset one.
-        stated = {_text(run.settings.get(name)) for run in runs.values() if run.trained or name in run.settings}
-        if len(stated) > 1:
-            differing.append([name, *(_text(run.settings.get(name, "–")) for run in runs.values())])
+        stating = (
+            x
+            for run, x in zip(runs.values(), settings, strict=True)
+            if name in x or (run.trained and name not in MEASURE)
+        )
+        if len(stated := {_text(x.get(name)) for x in stating}) > 1:
+            differing.append([name, *(_text(x.get(name, "–")) for x in settings)])
         else:
             common.append(f"{name} = {stated.pop()}")
     if differing:

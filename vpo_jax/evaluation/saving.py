@@ -37,9 +37,9 @@ def save_results(folder: Path, rows: Sequence[CandidateRow], results: Record) ->
     results = json.loads(json.dumps({"format": RESULTS_FORMAT, **results}))
     staged = {name: folder / f"{name}.{os.getpid()}.partial" for name in (RESULTS, TABLE)}
     try:
-        write_candidates(rows, staged[TABLE])
-        write_json(staged[RESULTS], results)
         with writing(folder):
+            write_candidates(rows, staged[TABLE])
+            write_json(staged[RESULTS], results)
             if any(os.path.lexists(folder / name) for name in staged) and not _is_spent(folder, rows, results):
                 _set_aside(folder)
             for name, path in staged.items():  # A table without its results would pass for someone else's.

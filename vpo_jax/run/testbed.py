@@ -122,8 +122,9 @@ class Testbed:
         step = source.step if source and (run or config.step) else None
         if code := task_checksum(values["task"], values["task_options"]):
             label["task_code"] = code
-            trained_on = source.run.get("code", {}) if own_task and source and source.run else {}
-            if trained_on.get(flag_of(config.part or "", "task"), code) != code:
+            trained = source.run if own_task and source and source.run else {}
+            then = trained.get("code", {}).get(flag_of(config.part or "", "task"))
+            if then and then != task_checksum(values["task"], values["task_options"], trained["format"]):
                 _log.warning("The task (%s) has been edited since the run was trained on it.", label["task"])
         if run and inside_run:
             inside_run += "-train" * (config.split == "train") + f"-step-{step}" * bool(config.step)
