@@ -222,12 +222,26 @@ def test_a_failed_answer_is_revised_like_a_wrong_one_and_its_chain_is_floored(be
     assert rewards(group) == [[-5], [-2]] and all(x.failed for x in group.episodes)
 
 
-def test_search_gives_a_failure_the_lowest_of_its_problems_tries_and_counts_both_kinds(bench):
-    _, collector = bench("verl", ["junk", "3", "out", "1"])
-    searcher = Searcher(SearchPlan(stop="oracle", budget=4, width=1, candidates=1, seed=0), collector, lambda _: None)
-    searcher.search([search := ProblemSearch(posed(collector), Resample())])
-    assert [x.row and x.row.score for x in search.tries] == [-3, -3, None, -1]
-    assert (searcher.failed, searcher.unscored) == (1, 1)
+def test_search_gives_a_failure_the_lowest_of_its_problems_tries_and_stops_if_nothing_is_scored(bench):
+    def scores(*replies):
+        _, collector = bench("verl", replies)
+        plan = SearchPlan(stop="oracle", budget=len(replies), width=1, candidates=1, seed=0)
+        Searcher(plan, collector, lambda _: None).search([search := ProblemSearch(posed(collector), Resample())])
+        return [x.row and x.row.score for x in search.tries]
+
+    assert scores("out", "junk", "3", "1") == [None, -3, -3, -1]
+    with pytest.raises(UserError, match="2 of 2 answers could not be scored"):
+        scores("out", "out")
+
+
+def test_the_value_of_a_state_counts_the_rollouts_that_break_the_verifier(bench):
+    scripts = [["walk", "home", "home", "home"], ["break", "break"], ["break"], ["break"]]
+    plan, collector = bench("Walk", *scripts, method="mc_pr", group_size=2, value_rollouts=2)
+    setup = dataclasses.replace(plan.setup, records=[RECORD])
+    step = Step(1, setup, None, dataclasses.replace(plan, setup=setup).problems(collector.chat), collector)
+    (group,) = plan.method.collect(step)
+    assert [turn.signals["value"] for turn in group.episodes[0].turns] == [9 / 2, 0]
+    assert rewards(group) == [[8], [-4]] and advantages(plan, group)[0, 1, 0] < 0
 
 
 WALKS = ["walk", "home"], ["mud", "mud", "walk", "walk"], ["break"], ["coin", "map", "break"]

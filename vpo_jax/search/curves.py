@@ -24,7 +24,9 @@ def measure(search: ProblemSearch, rule: Rule, budget: int, weights: tuple[float
     floor = float(np.dot(weights, search.problem.floors))
     points = {k: _at(search.tries[:k], rule, floor) for k in budgets(budget)}
     metrics = {f"{name}@{k}": point[name] for name in points[1] for k, point in points.items()}
-    return metrics | {"unparsed": statistics.fmean(bool(x.row and not x.row.parsed) for x in search.tries)}
+    return metrics | {
+        "unparsed": statistics.fmean(bool(x.row and not (x.row.parsed or x.row.failed)) for x in search.tries)
+    }
 
 
 def marked_rows(search: ProblemSearch, rule: Rule) -> list[CandidateRow]:

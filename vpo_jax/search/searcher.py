@@ -15,7 +15,7 @@ from vpo_jax.rollouts.problems import asking_for, pose
 from vpo_jax.search.rules import RULES, Seen, observe
 from vpo_jax.search.strategies import Proposal, Strategy
 from vpo_jax.types import Attempt, Episode, Group, Problem, Prompting
-from vpo_jax.verify.failures import Watch
+from vpo_jax.verify.failures import Watch, out_of_service
 
 _ANSWERS, _VERDICTS = 2, 3  # in the key of the random draws
 
@@ -27,7 +27,6 @@ class Try:
     seen: Seen
     tokens: float  # its share of its reply, and the model's verdict on it
     row: CandidateRow | None  # None if it is unscored
-    failed: bool = False  # it broke the verifier
 
 
 @dataclasses.dataclass
@@ -52,7 +51,7 @@ class Searcher:
     def __init__(self, plan: SearchPlan, collector: Collector, advance: Callable[[int], object]) -> None:
         self._plan, self._collector, self._advance = plan, collector, advance
         self._watch = Watch()
-        self.failed = self.unscored = 0  # replies that broke the verifier, and that got no verdict
+        self._outage = ""  # why the first unscored reply had no verdict
         self.too_long: collections.Counter[str] = collections.Counter()  # prompts that did not fit, by kind
 
     def search(self, searches: Sequence[ProblemSearch]) -> None:
@@ -69,6 +68,8 @@ class Searcher:
             live = going
             for search in live:
                 search.strategy.tell([t.seen for t in search.tries[-count:]])
+        if not any(rows := [x.row for search in searches for x in search.tries]):
+            raise out_of_service([self._outage] * len(rows), len(rows))
 
     def _round(self, searches: Sequence[ProblemSearch], replies: int, count: int) -> None:
         """Adds `count` tries to each search, from `replies` replies."""
@@ -79,8 +80,7 @@ class Searcher:
         episodes = [episode for group in groups for episode in group.episodes]
         token_seconds = (time.perf_counter() - started) / max(sum(x.length for x in episodes), 1)
         self._watch.add(*verdicts(groups))
-        self.failed += sum(x.failed for x in episodes)
-        self.unscored += sum(x.unscored for x in episodes)
+        self._outage = self._outage or next((x.error for x in episodes if x.unscored), "")
         said = self._verdicts(groups, count, spent) if self._plan.stop == "verdict" else {}
         for search, (_, parent), group in zip(searches, posed, groups, strict=True):
             rows = {(row.rollout, row.candidate): row for row in rows_of(self._collector.task, group, token_seconds)}
@@ -94,13 +94,13 @@ class Searcher:
 
     def _lower_failures(self, search: ProblemSearch) -> None:
         """A problem's tries are one group, so one that broke the verifier is worth no more than any other."""
-        if not any(x.failed for x in search.tries):
-            return
         rows = [x.row for x in search.tries if x.row]
+        if not any(row.failed for row in rows):
+            return
         rewards = {name: min(row.rewards[name] for row in rows) for name in rows[0].rewards}
         score = float(np.dot(self._collector.task.weights(search.problem.record), list(rewards.values())))
         for step, x in enumerate(search.tries):
-            if x.failed and x.row:
+            if x.row and x.row.failed:
                 search.tries[step] = dataclasses.replace(
                     x, row=dataclasses.replace(x.row, rewards=rewards, score=score)
                 )
@@ -127,8 +127,7 @@ class Searcher:
             verdict=verdict.candidates[0].answer if verdict and verdict.candidates else None,
         )
         rollout, above = step // self._plan.candidates, parent.step if parent else None
-        row = dataclasses.replace(row, tokens=tokens, rollout=rollout, step=step, parent=above)
-        return Try(seen, tokens, row, bool(turn.feedback.candidates[place].error))
+        return Try(seen, tokens, dataclasses.replace(row, tokens=tokens, rollout=rollout, step=step, parent=above))
 
     def _pose(self, problem: Problem, proposal: Proposal) -> tuple[Problem, Seen | None]:
         """The prompt for a proposal, and the candidate that it shows. One that does not fit starts afresh."""

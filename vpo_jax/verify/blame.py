@@ -16,7 +16,8 @@ def rescored(task: Task, run: Run, state: Question, replies: Sequence[str]) -> l
     """The outcome of each of a problem's replies. An answer that breaks the verifier gets the floors."""
     count = state.prompting.candidates
     splits = run(state, [Split(reply) for reply in replies]) if count > 1 else []
-    texts = [x.state if isinstance(x, Feedback) else [] for x in splits] or [[reply] for reply in replies]
+    texts: list[list[str | None]] = [x.state if isinstance(x, Feedback) else [] for x in splits]
+    texts = texts or [[reply] for reply in replies]
     answers = [text for own in texts for text in own]
     single = state._replace(prompting=dataclasses.replace(state.prompting, candidates=1))
 
