@@ -34,8 +34,8 @@ def test_the_offsets_that_reach_cudnn_lead_each_query_head_to_its_own_segments_k
 
         abstract = getattr(wrapper, f"_dot_product_attention_{name}_abstract")
         monkeypatch.setattr(wrapper, f"_dot_product_attention_{name}_p", types.SimpleNamespace(bind=bind))
-        outer = types.SimpleNamespace(bind=getattr(wrapper, f"_dot_product_attention_{name}_impl"))
-        monkeypatch.setattr(wrapper, f"_dot_product_attention_{name}_p_wrapper", outer)
+        outer = getattr(wrapper, f"_dot_product_attention_{name}_p_wrapper")  # Its `impl` makes the offsets.
+        monkeypatch.setattr(wrapper, f"_dot_product_attention_{name}_p_wrapper", types.SimpleNamespace(bind=outer.impl))
 
     library("fwd")
     library("bwd")
