@@ -89,14 +89,14 @@ def test_each_function_compiles_once_for_a_bucket(run, monkeypatch):
     assert 1 <= compiled["jit(decode)"] <= 4
 
 
-def test_a_crash_or_none_leaves_the_baseline_and_is_counted(own):
+def test_an_outage_or_none_leaves_the_baseline_and_is_counted(own):
     def flaky(answer):
         if answer.startswith("DOWN DOWN DOWN"):
-            raise RuntimeError("boom")
+            raise ConnectionError("boom")
         return None if answer.startswith("RIGHT RIGHT RIGHT") else 0.35
 
     lines = metrics_of(own(flaky, kl_coef=0.0, steps=3))
-    assert sum(line["verifier_failures"] for line in lines) > 0
+    assert sum(line["unscored"] for line in lines) > 0
     assert all(line["reward"] == pytest.approx(0.35) and line["no_gradient"] == 1 for line in lines)
 
 

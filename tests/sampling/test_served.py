@@ -267,10 +267,18 @@ def test_a_request_that_keeps_failing_leaves_only_its_reply_unscored(server, tmp
 @pytest.mark.parametrize("fault", [refusal("down", 503), refusal("the key has expired", 401)])
 def test_a_server_that_dies_is_given_up_and_what_it_wrote_is_kept(server, fault, tmp_path, caplog):
     server.answer = lambda body: completion() if len(server.bodies) <= 1 + 10 else fault
-    result = evaluate(server, pool=10, endpoint_requests=1, out=tmp_path)
+    result = evaluate(server, pool=100, endpoint_requests=1, out=tmp_path)
     assert [row.prompt_id for row in result.candidates] == ["0"] * 10 and result.metrics["reward/right"] == 1
     assert len((tmp_path / "candidates.jsonl").read_text().splitlines()) == 10
     assert len(server.bodies) <= 11 + 7 + 3 and "No more requests are sent" in caplog.text
+
+
+def test_a_search_counts_no_missing_reply_as_a_wrong_answer(server):
+    task = vpo_jax.task(lambda record, answer: float(answer == "4"))
+    settings = {"strategy": "best_of_n", "stop": "oracle", "budget": 32, "endpoint_requests": 1, "workers": 1}
+    server.answer = lambda body: completion() if len(server.bodies) in (1, 9, 10) else refusal("down", 503)
+    result = vpo_jax.run_search(SearchConfig(endpoint=server.url, task=task, data=QUESTIONS, **settings))
+    assert (result.metrics["score@1"], result.metrics["score@32"], result.replies.unscored) == (1, 1, 95)
 
 
 def test_a_server_that_gives_no_reply_at_all_is_an_error(server):

@@ -70,9 +70,9 @@ def verdicts(groups: Sequence[Group]) -> tuple[int, list[str], list[str]]:
             given = (x for episode in group.episodes for turn in episode.turns for x in turn.feedback.candidates)
             answers += [x for x in given if x.error or x.answer is not None]
     failed = [x.error for x in answers if x.error]
-    unscored = [
-        x.error for y in groups for x in y.episodes if x.unscored for _ in range(y.problem.prompting.candidates)
-    ]
+    # A reply that a server failed to give never reached the verifier, and the finished ones must still be saved.
+    lost = [(x, y) for y in groups for x in y.episodes if x.unscored and not x.turns[-1].reply.error]
+    unscored = [episode.error for episode, group in lost for _ in range(group.problem.prompting.candidates)]
     return len(answers) - len(failed), failed, unscored
 
 

@@ -20,6 +20,7 @@ from vpo_jax.model.policy import Origin, Policy, fingerprint, is_adapter, merge_
 from vpo_jax.run.checkpoints import Checkpoints
 from vpo_jax.run.description import checkpoint_location, read_description
 from vpo_jax.run.sharing import place_of, share_run
+from vpo_jax.sampling.chat import write_stop_ids
 from vpo_jax.settings import Checked, CheckpointStep, Dtype, Location
 from vpo_jax.types import Json
 
@@ -159,6 +160,7 @@ def export(
         return hugging_face.write_weights(policy, target)
     with new_folder(target) as folder:
         hugging_face.copy_description(source, folder)
+        write_stop_ids(folder)
         hugging_face.write_weights(policy, folder)
     logging.getLogger(__name__).info("Wrote %s", place_of(target))
 

@@ -39,7 +39,8 @@ def fit(config: TrainConfig) -> Trainer:
                 groups = trainer.rollout()
                 stop.check()
                 metrics = trainer.update(groups, trainer.advantages(groups))
-                advance(1, reward=metrics["reward"], loss=metrics["loss"])
+                trouble = {name: metrics[name] for name in ("verifier_failures", "unscored") if metrics[name]}
+                advance(1, reward=metrics["reward"], loss=metrics["loss"], **trouble)
     return trainer
 
 

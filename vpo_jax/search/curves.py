@@ -20,13 +20,12 @@ def budgets(budget: int) -> list[int]:
 
 
 def measure(search: ProblemSearch, rule: Rule, budget: int, weights: tuple[float, ...]) -> dict[str, float]:
-    """One problem's metrics. `weights` are the deployment weights."""
+    """One problem's metrics. `weights` are the deployment weights. An unscored try is neither right nor wrong."""
     floor = float(np.dot(weights, search.problem.floors))
-    points = {k: _at(search.tries[:k], rule, floor) for k in budgets(budget)}
+    tries = [x for x in search.tries if x.row]
+    points = {k: _at(tries[:k], rule, floor) for k in budgets(budget)}
     metrics = {f"{name}@{k}": point[name] for name in points[1] for k, point in points.items()}
-    return metrics | {
-        "unparsed": statistics.fmean(bool(x.row and not (x.row.parsed or x.row.failed)) for x in search.tries)
-    }
+    return metrics | {"unparsed": statistics.fmean(bool(x.row and not (x.row.parsed or x.row.failed)) for x in tries)}
 
 
 def marked_rows(search: ProblemSearch, rule: Rule) -> list[CandidateRow]:
@@ -50,7 +49,8 @@ def format_curves(summary: Summary) -> str:
 
 
 def _chosen(tries: list[Try], rule: Rule) -> Try:
-    return tries[rule.choose([x.seen for x in tries]).step]
+    step = rule.choose([x.seen for x in tries]).step
+    return next(x for x in tries if x.seen.step == step)
 
 
 def _at(tries: list[Try], rule: Rule, floor: float) -> dict[str, float]:

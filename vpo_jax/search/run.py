@@ -65,10 +65,12 @@ def run_search(config: SearchConfig) -> Evaluation:
         _log.warning(_TOO_LONG[kind], count)
 
     rows = [row for search in searches for row in curves.marked_rows(search, rule)]
-    measured = [curves.measure(x, rule, config.budget, task.weights(x.problem.record)) for x in searches]
+    if not (scored := [search for search in searches if any(x.row for x in search.tries)]):
+        raise UserError("No answer could be scored, so there is nothing to measure. Fix the cause shown above.")
+    measured = [curves.measure(x, rule, config.budget, task.weights(x.problem.record)) for x in scored]
     (replies := _count(searches, plan.candidates)).warn()
     sizes = [len(search.tries) for search in searches]
-    result = Evaluation(*average(measured, config.seed), len(searches), (min(sizes), max(sizes)), rows, replies=replies)
+    result = Evaluation(*average(measured, config.seed), len(scored), (min(sizes), max(sizes)), rows, replies=replies)
     save_evaluation(testbed.out, rows, result, label | {"problems": [problem.index for problem in problems]})
     return result
 

@@ -72,16 +72,12 @@ class ChatRequest(_Strict):
 
     @property
     def chat(self) -> list[Message]:
-        """The API holds a call's arguments as JSON text, where templates expect an object."""
         try:
             messages = read_messages([message.model_dump() for message in self.messages], "messages")
             if self.tools and self.tool_choice != "none":
                 messages[0]["tools"] = read_tools(self.tools, "tools")
         except FieldError as error:
             raise RefusalError(400, "invalid_request", f"{error.field} {error.problem}", error.field) from None
-        for function in (call.get("function", call) for x in messages for call in x.get("tool_calls", ())):
-            with contextlib.suppress(KeyError, FieldError):
-                function["arguments"] = convert(function["arguments"], dict, "arguments")
         return messages
 
 

@@ -1,6 +1,7 @@
 """How a task's plain `step` waits for a user's coroutine, without holding up the other jobs of its worker."""
 
 import asyncio
+import contextvars
 import functools
 import inspect
 import threading
@@ -11,6 +12,7 @@ import greenlet
 
 from vpo_jax.types import Value
 
+DUE = contextvars.ContextVar[float | None]("due", default=None)  # the `time.monotonic()` of the job's deadline
 _MAX_THREADS = 1024  # for `asyncio.to_thread`, whose default would cap the calls at a few more than the CPUs
 
 

@@ -25,7 +25,7 @@ import cloudpickle
 import greenlet
 
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.awaiting import Suspendable, event_loop
+from vpo_jax.tasks.awaiting import DUE, Suspendable, event_loop
 from vpo_jax.tasks.base import ScoresGroups, SingleTurnTask, Task
 from vpo_jax.tasks.live import Holdings
 from vpo_jax.types import Feedback, Value
@@ -111,6 +111,7 @@ class Runner:
             return Report(order.number, Feedback(()))
         body = Suspendable(functools.partial(self._answer, order))
         body.gr_context = contextvars.copy_context() if holdings is None else holdings.context()
+        body.gr_context.run(DUE.set, time.monotonic() + order.deadline)
         return self._proceed(_Running(order, body, holdings, order.deadline, last), body.switch)
 
     def poll(self) -> Report:

@@ -6,12 +6,13 @@ import dataclasses
 import functools
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from vpo_jax.client import MAX_PAUSE, Client, OutageError, RefusedError, RequestError, check_url, key_in
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.awaiting import event_loop, resolve
+from vpo_jax.tasks.awaiting import DUE, event_loop, resolve
 from vpo_jax.tasks.base import NoVerdictError, Task
 from vpo_jax.tasks.builtin.judge import protocol
 from vpo_jax.tasks.builtin.judge.rubric import Criterion, Rubric, read_rubric
@@ -97,8 +98,12 @@ class Judged(Task):
     ) -> dict[str, float]:
         """Each criterion's score from 0 to 1. An outage is a `NoVerdictError`, and what the answer causes is not."""
         asking = self._ask(self._request(rubric, {**others, "prompt": prompt, "answer": answer}))
-        # The client's connections belong to one loop, whichever the caller's is.
-        reply = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asking, event_loop()))
+        try:  # A user's own task may have a shorter deadline than the judge's, and missing it would score the floors.
+            async with asyncio.timeout(None if (due := DUE.get()) is None else 0.9 * (due - time.monotonic())):
+                # The client's connections belong to one loop, whichever the caller's is.
+                reply = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asking, event_loop()))
+        except TimeoutError:
+            raise NoVerdictError("The judge did not answer in time. Give your task deadline=judge.deadline.") from None
         return protocol.read_verdict(reply, rubric, self.scale, answer)
 
     def _request(self, rubric: Rubric, case: Record) -> Json:
