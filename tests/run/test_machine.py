@@ -16,7 +16,7 @@ from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.devices import Devices
 from vpo_jax.model.mesh import make_mesh, parse_mesh
 from vpo_jax.run import machine, testbed
-from vpo_jax.run.description import describe
+from vpo_jax.run.description import describe, stored_run
 from vpo_jax.run.plan import open_plan
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
@@ -94,7 +94,8 @@ def test_plans_take_and_print_the_choice_but_a_stored_run_and_a_tiny_policy_keep
     def on(name, **settings):
         devices = DEVICES[name]._replace(count_per_slice=jax.device_count())
         monkeypatch.setattr(Devices, "of", lambda _: devices)
-        return open_plan(TrainConfig(**{"task": "maze", "model": MODELS / "qwen3-1.7b", "out": tmp_path} | settings))
+        config = TrainConfig(**{"task": "maze", "model": MODELS / "qwen3-1.7b", "out": tmp_path} | settings)
+        return open_plan(config, stored_run(config))
 
     def machine_of(plan):
         return plan.model.dtype, plan.model.attention, plan.step.sampling.cache_tokens, plan.model.remat
