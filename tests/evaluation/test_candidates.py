@@ -110,8 +110,8 @@ def test_a_fault_is_named_by_file_line_and_field(tmp_path, change, message):
 
 
 def test_a_spreadsheets_row_of_totals_is_refused(tmp_path):
-    with pytest.raises(UserError, match="line 4: 'Total' looks like a row of totals"):
-        read(tmp_path, "table.csv", "prompt_id,reward\na,1\na,2\nTotal,3\n")
+    with pytest.raises(UserError, match="line 4: 'Mean' looks like a row of totals"):
+        read(tmp_path, "table.csv", "prompt_id,reward\na,1\na,2\nMean,3\n")
 
 
 def test_a_problems_checksum_follows_its_content_alone():
