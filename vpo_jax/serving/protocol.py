@@ -1,6 +1,5 @@
 """The chat-completions request, and what a backend makes of it. Needs the extra `serve`."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -9,7 +8,6 @@ from typing import Annotated, Literal, NamedTuple, Self
 import pydantic
 
 from vpo_jax.data.messages import read_messages, read_tools
-from vpo_jax.data.values import convert
 from vpo_jax.errors import FieldError
 from vpo_jax.tasks.calls import Call
 from vpo_jax.types import Json, Message

@@ -10,6 +10,7 @@ import types
 import typing
 from typing import Literal, NamedTuple
 
+from vpo_jax.credentials import without_secrets
 from vpo_jax.data.fields import convert
 from vpo_jax.errors import FieldError, UserError, check_choice
 from vpo_jax.settings import Options
@@ -181,6 +182,6 @@ def _changed_settings(spec: object) -> Json:
 
 def _label(spec: object) -> str:
     """Holds no memory address, so that the same script resumes its own run."""
-    settings = ", ".join(f"{name}={value!r}" for name, value in _changed_settings(spec).items())
+    settings = ", ".join(f"{name}={value!r}" for name, value in without_secrets(_changed_settings(spec)).items())
     name = getattr(spec, "__qualname__", type(spec).__qualname__)
     return f"{name}({settings})" if settings else name

@@ -205,7 +205,8 @@ def test_the_python_tool_runs_each_call_in_a_fresh_sandbox(tmp_path):
         "print('b')\nx": "Error: b\nNameError: name 'x' is not defined (line 2)",
         "1 +": "Error: SyntaxError: invalid syntax (<code>, line 1)",
         "print('c')\nwhile True: pass": "Error: Your code ran past the limit of 1.5 seconds.\nc",
-    } | ({} if task.notices() else {f"import os\nos.path.exists({str(secret)!r})": "False"})
+        f"import os\nos.system('cat {secret} 2>/dev/null') != 0": "True",
+    }
     (feedback,) = play(task, "".join(call("python", code=code) for code in cases))
     assert results(feedback) == list(cases.values())
     assert (feedback.metrics["tool_errors/exception"], feedback.metrics["tool_errors/timeout"]) == (2, 1)
