@@ -40,7 +40,7 @@ verify
 tasks
 data
 kernels
-cache client files settings user_file
+cache client credentials files settings user_file
 errors types
 """
 DEPTH = {part: depth for depth, line in enumerate(LAYERS.strip().splitlines()) for part in line.split()}

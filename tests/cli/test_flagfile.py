@@ -46,9 +46,9 @@ def test_a_line_that_absl_reads_rightly_is_read_the_same(read, line, caplog):
     assert ("line 4: all of 'runs/my run' is read as one value" in caplog.text) == (" " in line)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_any_usual_encoding(read, encoding, end):
+def test_utf8_with_any_line_end(read, encoding, end):
     assert read(f"--out=café \\{end}--steps=3{end}".encode(encoding)) == ["--out=café", "--steps=3"]
 
 

@@ -142,7 +142,7 @@ def _score(flags: _Score) -> None:
 
     _need(flags, "task", "completions")
     task = open_task(flags.task, flags.task_options)
-    records = open_records(task, flags.data, "test")
+    records = open_records(task, flags.data, "test", skip=False)
     for line in score_completions(task, records, flags.completions, concurrency=flags.concurrency):
         print(json.dumps(line), flush=True)
 

@@ -79,7 +79,7 @@ def _commands(path: Path) -> Iterator[tuple[str, str]]:
     """(place, line), without blank lines and lines of comment. A last backslash continues a line."""
     try:
         with path.open("rb") as file:
-            lines = list(numbered_lines(str(path), file, _MAX_LINE, typed=True))
+            lines = list(numbered_lines(str(path), file, _MAX_LINE))
     except (OSError, UnicodeError) as error:
         raise UserError(f"The flagfile {path} cannot be read ({error}). Name a readable text file.") from None
     begun = ""

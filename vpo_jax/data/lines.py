@@ -12,9 +12,7 @@ Lines = Iterator[tuple[int, str]]
 _NOT_UTF_8 = re.compile("[\0\udc80-\udcff]")  # UTF-16 decodes, with a NUL beside each ASCII letter.
 
 
-def numbered_lines(
-    name: str, file: io.BufferedReader, max_size: int, *, typed: bool = False
-) -> Generator[tuple[int, str]]:
+def numbered_lines(name: str, file: io.BufferedReader, max_size: int) -> Generator[tuple[int, str]]:
     """Stops at a line over `max_size`."""
     # Universal newlines make CRLF read as LF, inside quoted cells too.
     with io.TextIOWrapper(file, "utf-8", errors="surrogateescape") as text:

@@ -2,7 +2,7 @@
 
 import re
 
-from vpo_jax.tasks.parsing import after_reasoning
+from vpo_jax.tasks.parsing import after_reasoning, unquoted
 
 SMALL_VERDICT_TOKENS = 5  # the tiny policy writes "\ boxed { True }"
 
@@ -31,5 +31,5 @@ def write_verdict(right: bool) -> str:
 
 def read_verdict(reply: str) -> str | None:
     """The last boxed "True" or "False" after the reasoning."""
-    found = _VERDICT.findall(after_reasoning(reply))
+    found = _VERDICT.findall(unquoted(after_reasoning(reply)))
     return found[-1].capitalize() if found else None

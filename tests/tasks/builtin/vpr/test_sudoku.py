@@ -77,7 +77,7 @@ def test_a_wrong_digit_is_not_written(ends):
     ("name", "content"),
     [
         ("x.txt", f"{PUZZLE}\n".encode()),
-        ("x.TXT", f"\r\n {PUZZLE.replace('.', '0')} \r\n\r\n".encode("utf-16")),
+        ("x.TXT", f"\r\n {PUZZLE.replace('.', '0')} \r\n\r\n".encode("utf-8-sig")),
         ("x.sdm", " ".join(PUZZLE).encode("utf-8-sig")),
         ("x.csv", f"Puzzle,solution\n{PUZZLE},{SOLUTION}\n".encode()),
         ("x.txt", f'{{"puzzle": "{PUZZLE}"}}'.encode()),

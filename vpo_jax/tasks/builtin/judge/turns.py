@@ -17,7 +17,7 @@ from vpo_jax.types import Feedback, Message, Prompting, Record, Value
 _BEST_ACTION = (Criterion("best_action", "No other action would have given a better chance of reaching the goal."),)
 # What the judged environment decides alone, if it has them.
 _INHERITED = """dimensions floors growing_chat line_field live max_record_size max_workers notices notices_on objectives
-    prepare records replayable rules signals skippable small_reply_tokens weights"""
+    maths_fields prepare records replayable rules signals skippable small_reply_tokens weights"""
 
 
 class _Scripted(str):
