@@ -128,4 +128,12 @@ def test_training_evaluating_and_extending_in_turn_lose_nothing(run, tmp_path):
         assert json.loads((folder / "eval/results.json").read_text())["metrics"] == found.metrics
     kept = [json.loads(path.read_text()) for path in sorted(folder.glob("eval/earlier/*/results.json"))]
     assert [(x["step"], x["seed"], x["replies"]["sampled"]) for x in kept] == [(1, 0, 32), (1, 1, 32), (2, 0, 32)]
+    assert len({x["data_checksum"] for x in kept}) == 1
     assert read_runs([folder])["run"].evaluations[""].earlier == [folder / "eval/earlier" / n for n in "123"]
+
+
+def test_training_refuses_a_foreign_file_where_it_would_evaluate(run, tmp_path):
+    write_json(tmp_path / "run/eval/results.json", {"accuracy": 0.9})
+    with pytest.raises(UserError, match="no part of an evaluation"):
+        run(eval_every=1)
+    assert [path.name for path in (tmp_path / "run").rglob("*")] == ["eval", "results.json"]

@@ -16,6 +16,7 @@ from vpo_jax.errors import UserError, check_choice
 from vpo_jax.evaluation.metrics import summarize
 from vpo_jax.evaluation.mixture import combine
 from vpo_jax.evaluation.pools import sample_candidates
+from vpo_jax.evaluation.saving import check_folder
 from vpo_jax.files import differences
 from vpo_jax.model import hosts
 from vpo_jax.model.architecture import read_architecture
@@ -83,6 +84,8 @@ class Trainer(BaseTrainer):
         }
         self._code = description["code"] = code_checksums(config)
         _check_hosts_agree(description)
+        if (output := plan.output) and plan.schedule.eval_every:
+            hosts.on_first_host(lambda: [check_folder(output.out / "eval" / name) for name in plan.by_part])
         with contextlib.ExitStack() as stack:
             self._folder = folder = plan.output and RunFolder(plan.output, description, config, stack)
             source = self._from_copy("model", plan.source) or plan.source or _tiny_model(plan)
@@ -212,7 +215,8 @@ class Trainer(BaseTrainer):
                 step, metrics, {x: summary.intervals[x] for x in metrics if x in summary.intervals}
             )
             for name, own in parts.items():
-                label = {"model": str(self._folder.path.resolve()), **training_label(own.settings), "step": step}
+                label = {"model": str(self._folder.path.resolve()), "step": step}
+                label |= training_label(own.settings, own.evaluation.tests)
                 label |= {"task_code": code} if (code := self._code.get(flag_of(name, "task"))) else {}
                 save_evaluation(self._folder.path / "eval" / name, rows[name], summaries[name], label)
         return metrics

@@ -2,13 +2,13 @@
 
 import collections
 import dataclasses
-import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from vpo_jax.evaluation.candidates import CandidateRow
 from vpo_jax.evaluation.pools import in_chunks, rows_of
+from vpo_jax.evaluation.stopwatch import stopwatch
 from vpo_jax.rollouts.collector import Collector
 from vpo_jax.rollouts.metrics import verdicts
 from vpo_jax.rollouts.problems import asking_for, pose
@@ -74,11 +74,12 @@ class Searcher:
     def _round(self, searches: Sequence[ProblemSearch], replies: int, count: int) -> None:
         """Adds `count` tries to each search, from `replies` replies."""
         posed = [self._pose(search.problem, search.strategy.ask()) for search in searches]
-        started, spent = time.perf_counter(), len(searches[0].tries)
+        spent = len(searches[0].tries)
         keys = [(self._plan.seed, _ANSWERS, search.problem.index, spent) for search in searches]
-        groups = self._collector.sample([problem for problem, _ in posed], replies, keys)
+        with stopwatch() as seconds:
+            groups = self._collector.sample([problem for problem, _ in posed], replies, keys)
         episodes = [episode for group in groups for episode in group.episodes]
-        token_seconds = (time.perf_counter() - started) / max(sum(x.length for x in episodes), 1)
+        token_seconds = seconds() / max(sum(x.length for x in episodes), 1)
         self._watch.add(*verdicts(groups))
         self._outage = self._outage or next((x.error for x in episodes if x.unscored), "")
         said = self._verdicts(groups, count, spent) if self._plan.stop == "verdict" else {}
