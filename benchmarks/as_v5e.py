@@ -13,10 +13,10 @@ from unittest import mock
 import jax
 
 from vpo_jax.cli.main import run
-from vpo_jax.model import devices, logprobs
+from vpo_jax.hardware import dry_run
+from vpo_jax.model import devices, logprobs, machine
 from vpo_jax.model.architecture import Architecture
-from vpo_jax.run import dry_run, machine
-from vpo_jax.run.plan import Plan
+from vpo_jax.training.planning import Plan
 
 programs, choose = dry_run.programs, machine.choose
 

@@ -18,20 +18,22 @@ import numpy as np
 from absl import app, flags
 
 from vpo_jax import TrainConfig
+from vpo_jax.config.plan import Sampling
+from vpo_jax.hardware import dry_run, topologies
+from vpo_jax.model import machine
 from vpo_jax.model.architecture import Architecture, read_architecture
 from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.devices import Devices
 from vpo_jax.model.mesh import make_mesh
 from vpo_jax.model.policy import Policy
 from vpo_jax.model.sharding import bytes_per_device
-from vpo_jax.run import dry_run, machine, topologies
-from vpo_jax.run.plan import Plan, make_plan
 from vpo_jax.sampling import decoding
 from vpo_jax.sampling.batch import Batch
 from vpo_jax.sampling.draw import Distribution
 from vpo_jax.sampling.layout import Layout
-from vpo_jax.sampling.protocol import Request, Sampling
+from vpo_jax.sampling.protocol import Request
 from vpo_jax.tasks.registry import make_task
+from vpo_jax.training.planning import Plan, make_plan
 
 flags.DEFINE_string("model", str(Path(__file__).parent / "models/qwen3-1.7b"), "a folder with a config.json")
 flags.DEFINE_integer("layers", 0, "fewer than the model's make a quick check; the settings stay the whole model's")

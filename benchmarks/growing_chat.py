@@ -12,9 +12,10 @@ from absl import app, flags
 
 import vpo_jax
 from vpo_jax.cli import runtime
+from vpo_jax.config.plan import Sampling
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.engine import Engine
-from vpo_jax.sampling.protocol import Request, Sampling
+from vpo_jax.sampling.protocol import Request
 
 flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "a hub name or a folder")
 flags.DEFINE_integer("chats", 4, "in the batch")

@@ -12,7 +12,7 @@ from absl import app, flags
 
 import vpo_jax
 from vpo_jax.cli import runtime
-from vpo_jax.run.evaluate import Evaluation
+from vpo_jax.evaluation.evaluate import Evaluation
 
 flags.DEFINE_string("endpoint", None, "the server's base URL", required=True)
 flags.DEFINE_string("served_model", None, "the server's name for the model, if it has several")

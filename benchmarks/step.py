@@ -13,7 +13,7 @@ from absl import app, flags
 from vpo_jax import TrainConfig
 from vpo_jax.cli import runtime
 from vpo_jax.hardware.timing import Workload, time_steps
-from vpo_jax.run.loading import ModelSource
+from vpo_jax.store.loading import ModelSource
 
 flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "a hub name or a folder")
 flags.DEFINE_bool("random_weights", False, "read only the model's config.json")

@@ -9,6 +9,8 @@ import filelock
 import hypothesis
 import pytest
 
+import vpo_jax
+
 os.environ["JAX_PLATFORMS"] = os.environ.get("VPO_TEST_PLATFORM", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Test programs are tiny, so the time goes into compiling them. These flags cut it to a fifth, but XLA aborts on one
@@ -63,12 +65,13 @@ def _room_for_programs():
 @pytest.fixture(scope="session")
 def maze_run(_own_cache):
     """Settings of a short run whose warm start is just good enough to earn rewards."""
-    from vpo_jax.run import tiny
-    from vpo_jax.tasks.builtin.vpo.maze import Maze
+    from vpo_jax.store.loading import Lesson
+    from vpo_jax.zoo import tiny
+    from vpo_jax.zoo.tasks.vpo.maze import Maze
 
     task = Maze(small=True, train_size=500)
     with filelock.FileLock(os.environ["VPO_CACHE"] + ".lock"):
-        model = tiny.warm_start(task, task.records("train"), seed=0, steps=120)
+        model = tiny.warm_start({"": Lesson(task, task.records("train"))}, seed=0, steps=120)
     return {
         "task": "maze",
         "task_options": {"train_size": 10},
@@ -98,3 +101,16 @@ def pytest_runtest_call():
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that parallel workers finish together."""
     items.sort(key=lambda item: item.path.parent.name not in ("run", "methods", "studies"))
+
+
+@pytest.fixture
+def config(maze_run, tmp_path):
+    def make(name="run", **settings):
+        return vpo_jax.TrainConfig(**maze_run | {"steps": 2, "out": name and tmp_path / name} | settings)
+
+    return make
+
+
+@pytest.fixture
+def run(config):
+    return lambda name="run", **settings: vpo_jax.train(config(name, **settings))

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from vpo_jax.config.settings import TrainConfig
+from vpo_jax.methods.base import find_method
 from vpo_jax.model import linear_attention
 from vpo_jax.model.architecture import Architecture
 from vpo_jax.model.decoder import ModelSpec, abstract_params
@@ -20,9 +22,8 @@ from vpo_jax.model.layers import Mixers
 from vpo_jax.model.mesh import make_mesh
 from vpo_jax.model.policy import Policy, decoder_of
 from vpo_jax.model.rope import Rope
-from vpo_jax.run.config import TrainConfig
-from vpo_jax.run.plan import make_plan
 from vpo_jax.tasks.registry import make_task
+from vpo_jax.training.planning import OpenTask, plan_run
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = Architecture(
@@ -54,10 +55,12 @@ def small_policy(mesh="fsdp=1", seed=0, sizes=None, **options):
 
 
 def plan_of(config=None, context=32768, **settings):
-    """A config's plan, without its records or its model."""
+    """A config's plan and objects, without its records or its model."""
     config = config or TrainConfig(**{"task": "maze"} | settings)
-    mesh = make_mesh(settings.get("mesh", "fsdp=1"))
-    return make_plan(config, make_task(config.task, config.task_options), (), mesh, context)
+    config = dataclasses.replace(config, mesh=settings.get("mesh", "fsdp=1"))
+    part = find_method(config.method).with_defaults(config).parts[""]
+    task = OpenTask(part, make_task(config.task, config.task_options), ())
+    return plan_run(config, {"": task}, dataclasses.replace(SMALL, context=context))
 
 
 def plain_logprobs(policy, sequences, temperature=1.0, vocabulary=None):

@@ -13,9 +13,9 @@ import pytest
 import vpo_jax
 from vpo_jax import kernels
 from vpo_jax.cli.commands import COMMANDS
-from vpo_jax.methods.registry import METHODS
-from vpo_jax.studies.run import STUDIES
+from vpo_jax.methods.base import METHODS
 from vpo_jax.tasks.registry import TASKS
+from vpo_jax.zoo.studies.run import STUDIES
 
 PACKAGE = Path(vpo_jax.__file__).parent
 LISTED = Path(__file__).with_name("public_interface.txt")

@@ -15,8 +15,8 @@ import vpo_jax
 from tests.support import plan_of
 from vpo_jax.cli import flags
 from vpo_jax.cli.commands import COMMANDS
-from vpo_jax.studies.run import find_study
 from vpo_jax.tasks.registry import make_task
+from vpo_jax.zoo.studies.run import find_study
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

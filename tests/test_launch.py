@@ -6,15 +6,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from vpo_jax.run.mixture import open_mixture
 
-from tests.run.test_machine import DEVICES, MODELS, SHAPES
+from tests.model.test_machine import DEVICES, MODELS, SHAPES
 from vpo_jax import EvalConfig, SearchConfig, TrainConfig
 from vpo_jax.cli import flags
+from vpo_jax.model import machine
 from vpo_jax.model.mesh import make_mesh, parse_mesh
-from vpo_jax.run import machine
-from vpo_jax.run.mixture import open_mixture
-from vpo_jax.run.plan import make_plan
 from vpo_jax.tasks.registry import TASKS, make_task
+from vpo_jax.training.planning import make_plan
 
 LAUNCH = Path(__file__).parents[1] / "launch"
 AWKWARD = "--out=runs/it's $(a) b"

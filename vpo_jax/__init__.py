@@ -19,57 +19,52 @@ _MODULES = {
     "methods.base": "method",
     "methods.step": "Setup Step",
     "model.policy": "Policy",
-    "run.config": "EvalConfig TrainConfig",
-    "run.evaluate": "evaluate",
-    "run.loading": "export load_policy",
-    "run.train": "train",
-    "run.trainer": "Trainer",
+    "config.evaluation": "EvalConfig ServeConfig",
+    "config.settings": "TrainConfig",
+    "evaluation.evaluate": "evaluate",
+    "store.loading": "export load_policy",
+    "training.train": "train",
+    "training.trainer": "Trainer",
     "sampling.generate": "generate",
     "search.config": "SearchConfig",
     "search.run": "run_search",
-    "serving.config": "ServeConfig",
     "serving.serve": "serve",
-    "studies.run": "run_study",
+    "zoo.studies.run": "run_study",
     "tasks.adapters.custom": "task trl_task",
     "tasks.adapters.tools": "tool_task",
     "tasks.base": "SingleTurnTask",
-    "tasks.builtin.judge.answers": "Judge",
-    "tasks.builtin.python_tool": "python_tool",
+    "zoo.tasks.judge.answers": "Judge",
+    "zoo.tasks.python_tool": "python_tool",
     "tasks.environment": "Environment Move credit violation",
     "tasks.live": "LiveEnvironment",
     "tasks.registry": "task_class",
-    "types": "Attempt Episode Group Problem Prompting Record Reply Review Rewards Tokens",
+    "types": "Advantages Attempt Candidate Episode Group Problem Prompting Record Reply Review Rewards Tokens Turn",
     "verify.callback": "host_callback",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if TYPE_CHECKING:  # Editors and type checkers read the same names here.
     from vpo_jax import kernels as kernels
+    from vpo_jax.config.evaluation import EvalConfig as EvalConfig, ServeConfig as ServeConfig
+    from vpo_jax.config.settings import TrainConfig as TrainConfig
     from vpo_jax.errors import UserError as UserError
     from vpo_jax.evaluation.candidates import read_candidates as read_candidates
     from vpo_jax.evaluation.diagnose import diagnose as diagnose
+    from vpo_jax.evaluation.evaluate import evaluate as evaluate
     from vpo_jax.evaluation.metrics import summarize as summarize
     from vpo_jax.evaluation.report import write_report as write_report
     from vpo_jax.evaluation.runs import read_metrics as read_metrics
     from vpo_jax.methods.base import method as method
     from vpo_jax.methods.step import Setup as Setup, Step as Step
     from vpo_jax.model.policy import Policy as Policy
-    from vpo_jax.run.config import EvalConfig as EvalConfig, TrainConfig as TrainConfig
-    from vpo_jax.run.evaluate import evaluate as evaluate
-    from vpo_jax.run.loading import export as export, load_policy as load_policy
-    from vpo_jax.run.train import train as train
-    from vpo_jax.run.trainer import Trainer as Trainer
     from vpo_jax.sampling.generate import generate as generate
     from vpo_jax.search.config import SearchConfig as SearchConfig
     from vpo_jax.search.run import run_search as run_search
-    from vpo_jax.serving.config import ServeConfig as ServeConfig
     from vpo_jax.serving.serve import serve as serve
-    from vpo_jax.studies.run import run_study as run_study
+    from vpo_jax.store.loading import export as export, load_policy as load_policy
     from vpo_jax.tasks.adapters.custom import task as task, trl_task as trl_task
     from vpo_jax.tasks.adapters.tools import tool_task as tool_task
     from vpo_jax.tasks.base import SingleTurnTask as SingleTurnTask
-    from vpo_jax.tasks.builtin.judge.answers import Judge as Judge
-    from vpo_jax.tasks.builtin.python_tool import python_tool as python_tool
     from vpo_jax.tasks.environment import (
         Environment as Environment,
         Move as Move,
@@ -78,8 +73,12 @@ if TYPE_CHECKING:  # Editors and type checkers read the same names here.
     )
     from vpo_jax.tasks.live import LiveEnvironment as LiveEnvironment
     from vpo_jax.tasks.registry import task_class as task_class
+    from vpo_jax.training.train import train as train
+    from vpo_jax.training.trainer import Trainer as Trainer
     from vpo_jax.types import (
+        Advantages as Advantages,
         Attempt as Attempt,
+        Candidate as Candidate,
         Episode as Episode,
         Group as Group,
         Problem as Problem,
@@ -89,8 +88,12 @@ if TYPE_CHECKING:  # Editors and type checkers read the same names here.
         Review as Review,
         Rewards as Rewards,
         Tokens as Tokens,
+        Turn as Turn,
     )
     from vpo_jax.verify.callback import host_callback as host_callback
+    from vpo_jax.zoo.studies.run import run_study as run_study
+    from vpo_jax.zoo.tasks.judge.answers import Judge as Judge
+    from vpo_jax.zoo.tasks.python_tool import python_tool as python_tool
 else:
     __all__ = sorted(_HOMES)
 

@@ -1,10 +1,11 @@
 """Errors that a user can fix. The command line prints them without a traceback."""
 
+import contextlib
 import difflib
 import functools
 import importlib
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import ModuleType
 
 
@@ -23,12 +24,27 @@ class FieldError(UserError):
         return f"field {self.field!r} {self.problem}"
 
 
-def check_choice(what: str, value: str, choices: Collection[str]) -> None:
-    """Refuses a value that is not among `choices`, and lists them."""
+class NoVerdictError(Exception):
+    """An outage, or a reward of None or NaN, leaves a reply unscored. Any other error gives it the floors."""
+
+
+def check_choice(what: str, value: str, choices: Collection[str], listed: Collection[str] | None = None) -> None:
+    """Refuses a value that is not among `choices`, and lists them, or only those that are `listed`."""
     if value not in choices:
         close = difflib.get_close_matches(str(value), list(choices), n=1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise UserError(f"Unknown {what} {value!r}. Choose one of: {', '.join(choices)}.{hint}")
+        shown, hint = ", ".join(choices if listed is None else listed), f" Did you mean {close[0]!r}?" if close else ""
+        raise UserError(f"Unknown {what} {value!r}.{f' Choose one of: {shown}.' * bool(shown)}{hint}")
+
+
+@contextlib.contextmanager
+def naming(part: str, hint: str = "") -> Iterator[None]:
+    """Says which part of a mixture a mistake is in. A run of one task has one part, whose name is empty."""
+    try:
+        yield
+    except UserError as error:
+        if not part:
+            raise
+        raise UserError(f"In the part {part!r}: {error}" + f"\n{hint}" * bool(hint)) from error
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

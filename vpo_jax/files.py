@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import itertools
 import json
 import os
 import shutil
@@ -15,8 +14,6 @@ import filelock
 
 from vpo_jax.errors import UserError
 from vpo_jax.types import Json, Record
-
-RUN_FORMAT = 3  # of a run folder; docs/run-formats.md says what each number means
 
 
 class FolderTakenError(UserError):
@@ -102,13 +99,6 @@ def check_renames(folder: Path, remedy: str) -> None:
             ) from error
     finally:
         shutil.rmtree(probe, ignore_errors=True)
-
-
-def missing_steps(logged: Iterable[int], last: int) -> str:
-    """Which of the steps from 1 to `last` a log lacks, as in "2, 5 to 7". Empty if it has them all."""
-    steps = [0, *sorted({step for step in logged if 0 < step <= last}), last + 1]
-    gaps = [(a + 1, b - 1) for a, b in itertools.pairwise(steps) if b - a > 1]
-    return ", ".join(str(a) if a == b else f"{a} to {b}" for a, b in gaps)
 
 
 def claim(folder: Path, kind: str, changes: Sequence[str] | None, names: Iterable[str] = ()) -> None:

@@ -76,6 +76,7 @@ class Candidate:
     metrics: Mapping[str, float] | None = None  # for the metrics
     classes: tuple[str, str | None] | None = None  # for macro-F1: the gold class, and the one that it names, if any
     error: str = ""  # how it broke the verifier; it then has no answer, and the floors
+    span: tuple[int, int] | None = None  # the start and the end of its tokens among the reply's `token_ids`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +110,11 @@ class Reply:
     def length(self) -> int:
         """The number of tokens that the policy wrote."""
         return len(self.token_ids) if self.drawn is None else int((self.drawn >= 0).sum())
+
+    @property
+    def sampled(self) -> np.ndarray:
+        """`[L]`, true where the policy wrote the token, and false where the sampler wrote a tag."""
+        return (self.token_ids if self.drawn is None else self.drawn) >= 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -216,8 +222,21 @@ class Rewards(NamedTuple):
     max_new_tokens: jax.Array  # [] the token limit of a reply
 
 
+class Advantages(NamedTuple):
+    """Advantages that say what each number belongs to. A token gets the sum of those that are given.
+
+    An answer's advantage goes to its own tokens, and reasoning that precedes the answers gets the sum of theirs.
+    """
+
+    episodes: jax.Array | np.ndarray | None = None  # [B, G]
+    turns: jax.Array | np.ndarray | None = None  # [B, G, T]
+    answers: jax.Array | np.ndarray | None = None  # [B, G, M]
+    tokens: jax.Array | np.ndarray | None = None  # [B, G, L] an episode's sampled tokens, over all its turns, in order
+    metrics: Mapping[str, Value] | None = None  # numbers for the step's line of metrics.jsonl
+
+
 class Tokens(NamedTuple):
-    """What a loss reads. Each field is `[..., L]`, with one row's tokens along the last axis, and 0 where masked."""
+    """What a loss reads. Each field but `step` has one row's tokens along its last axis, and 0 where masked."""
 
     logprobs: jax.Array  # under the policy that is being trained
     old_logprobs: jax.Array  # when the token was sampled; on a scripted token, `logprobs` without its gradient
@@ -226,3 +245,6 @@ class Tokens(NamedTuple):
     advantages: jax.Array
     mask: jax.Array  # true on the tokens that are trained on: not on observations or padding
     scripted: jax.Array  # true on tokens that a script wrote
+    ids: jax.Array
+    step: jax.Array  # [] from 1, for schedules
+    teacher_logprobs: jax.Array  # under the policy that `teacher` names

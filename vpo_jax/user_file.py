@@ -83,6 +83,12 @@ def load(spec: object, flag: str) -> Value:
     return UserFile.read(reference[0], flag).get(reference[1])
 
 
+def load_function(spec: object, flag: str) -> Value:
+    if not callable(function := load(spec, flag)):
+        raise UserError(f"{flag} takes a function, or path/to/file.py:name of one, not {function!r:.80}.")
+    return function
+
+
 def name_of(spec: object, label: str = "") -> str:
     """A stable name for config.json: "/path/file.py:name" where that would load it again, or else a label."""
     if isinstance(spec, str):

@@ -12,11 +12,11 @@ import pytest
 
 from benchmarks import hlo
 from tests.support import SMALL, plan_of
+from vpo_jax.hardware.dry_run import programs
 from vpo_jax.model import logprobs
 from vpo_jax.model.architecture import read_architecture
 from vpo_jax.model.decoder import ModelSpec
 from vpo_jax.model.mesh import make_mesh
-from vpo_jax.run.dry_run import programs
 from vpo_jax.sampling.layout import lay_out
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"

@@ -9,11 +9,11 @@ from vpo_jax import EvalConfig, TrainConfig
 from vpo_jax.cli import flags
 from vpo_jax.cli.commands import COMMANDS
 from vpo_jax.cli.main import main
-from vpo_jax.methods.registry import METHODS
-from vpo_jax.settings import defaults_of, help_of
-from vpo_jax.studies.run import STUDIES
+from vpo_jax.config.fields import defaults_of, help_of
+from vpo_jax.methods.base import METHODS
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
+from vpo_jax.zoo.studies.run import STUDIES
 
 
 @pytest.fixture

@@ -12,8 +12,7 @@ import pytest
 
 from tests.support import SMALL
 from vpo_jax import TrainConfig, UserError
-from vpo_jax.model import gpus
-from vpo_jax.run import machine
+from vpo_jax.model import gpus, machine
 
 pytestmark = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="the stand-ins would meet a real plug-in")
 START = """

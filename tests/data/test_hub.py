@@ -7,7 +7,7 @@ import pytest
 from vpo_jax.data.hub import dataset_rows
 from vpo_jax.errors import UserError
 from vpo_jax.model.hugging_face import find_model
-from vpo_jax.tasks.builtin.vpo.classifier import Head
+from vpo_jax.zoo.tasks.vpo.classifier import Head
 
 COMMIT = "0" * 40
 

@@ -11,10 +11,10 @@ import pytest
 
 import vpo_jax
 from vpo_jax.cli.main import main
+from vpo_jax.errors import NoVerdictError
 from vpo_jax.evaluation.audit import findings, trials
 from vpo_jax.evaluation.audit.gold import Form, Gold, find_forms
 from vpo_jax.evaluation.audit.run import audit
-from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.tasks.records import open_records
 from vpo_jax.tasks.registry import TASKS, make_task
 from vpo_jax.verify.failures import failure_of

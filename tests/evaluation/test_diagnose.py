@@ -10,8 +10,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow
 from vpo_jax.evaluation.diagnose import diagnose
-from vpo_jax.tasks.builtin.vpo.maze import Maze
 from vpo_jax.types import Prompting
+from vpo_jax.zoo.tasks.vpo.maze import Maze
 
 
 @pytest.fixture

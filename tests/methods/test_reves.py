@@ -7,8 +7,8 @@ import pytest
 import vpo_jax
 from tests.support import metrics_of, read_lines
 from vpo_jax.methods import reves, step
-from vpo_jax.tasks.builtin.vpo.maze import Maze
 from vpo_jax.types import Attempt
+from vpo_jax.zoo.tasks.vpo.maze import Maze
 
 RECORDS = [{"prompt": Maze(small=True).prompt(maze)} for maze in Maze(small=True).records("test")[:4]]
 

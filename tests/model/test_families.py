@@ -21,11 +21,11 @@ from tests.model.test_hugging_face import edit_config
 from tests.sampling.test_engine import PROMPTS as SHORT_PROMPTS, SEEDS, chat, sample, tokens_of, with_prompts
 from tests.support import SMALL, assert_trees_close, metrics_of, plan_of, repeated
 from vpo_jax.errors import UserError
+from vpo_jax.hardware.dry_run import programs
 from vpo_jax.model import families
 from vpo_jax.model.architecture import Block, read_architecture
 from vpo_jax.model.logprobs import Softmax, continuation_routes
 from vpo_jax.model.policy import decoder_of
-from vpo_jax.run.dry_run import programs
 from vpo_jax.sampling import engine, layout
 from vpo_jax.sampling.padding import pad_prompts
 

@@ -8,16 +8,17 @@ import pytest
 import vpo_jax
 from tests.sampling.chat_models import AGENT, TOOLS, chat_of
 from tests.support import plan_of
+from vpo_jax.config.plan import Limits
 from vpo_jax.errors import UserError, warn_once
 from vpo_jax.rollouts.collector import Collector
-from vpo_jax.rollouts.problems import Limits, pose
+from vpo_jax.rollouts.problems import pose
 from vpo_jax.rollouts.scorer import PoolScorer
-from vpo_jax.run.plan import open_plan
 from vpo_jax.tasks.adapters.chats import Chats
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.training.advantages import gather_rewards
 from vpo_jax.training.batching import episode_rows
+from vpo_jax.training.planning import open_plan
 from vpo_jax.types import Prompting
 
 

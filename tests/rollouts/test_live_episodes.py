@@ -9,10 +9,11 @@ from tests.rollouts.test_collector import chat  # noqa: F401
 from tests.rollouts.test_scorer import two_hosts  # noqa: F401
 from tests.verify.shell import Log, Shell
 from tests.verify.test_pool import wait_until
+from vpo_jax.config.plan import Limits
 from vpo_jax.rollouts.collector import Collector
-from vpo_jax.rollouts.problems import Limits, pose
+from vpo_jax.rollouts.problems import pose
 from vpo_jax.rollouts.scorer import PoolScorer
-from vpo_jax.run.signals import StoppableScorer, Stopped, StopRequest
+from vpo_jax.training.signals import StoppableScorer, Stopped, StopRequest
 from vpo_jax.types import Prompting, Reply
 
 # ruff: noqa: F811

@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from tests.verify.test_pool import make_task
+from vpo_jax import hosts
 from vpo_jax.errors import UserError
-from vpo_jax.model import hosts
 from vpo_jax.rollouts import scorer as scorer_module
 from vpo_jax.rollouts.scorer import Job, PoolScorer
 from vpo_jax.tasks.registry import make_task as task_of

@@ -7,6 +7,7 @@ import pytest
 
 import vpo_jax
 from tests.sampling.chat_models import CALLING, chat_of, write_tokenizer
+from vpo_jax.config.plan import Limits
 from vpo_jax.data.messages import ToolResults
 from vpo_jax.model import hugging_face
 from vpo_jax.model.architecture import read_architecture
@@ -14,7 +15,7 @@ from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.mesh import make_mesh
 from vpo_jax.model.policy import Policy, random_params
 from vpo_jax.rollouts.collector import Collector
-from vpo_jax.rollouts.problems import Limits, pose
+from vpo_jax.rollouts.problems import pose
 from vpo_jax.rollouts.scorer import PoolScorer
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.tasks.adapters.tools import tool_task

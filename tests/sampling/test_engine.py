@@ -9,13 +9,15 @@ import scipy.stats
 
 from tests.model.fused import needs_cudnn, stand_in
 from tests.support import SMALL, plain_logprobs, repeated, small_policy
+from vpo_jax.config.plan import Sampling
+from vpo_jax.model import decoding_weights as weights
 from vpo_jax.model.decoder import ModelSpec
 from vpo_jax.model.mesh import make_mesh
-from vpo_jax.sampling import decoding, engine, layout, weights
+from vpo_jax.sampling import decoding, engine, layout
 from vpo_jax.sampling.draw import Distribution, draw
 from vpo_jax.sampling.engine import Engine
 from vpo_jax.sampling.padding import bucket
-from vpo_jax.sampling.protocol import Request, Sampling
+from vpo_jax.sampling.protocol import Request
 
 STOPS = (0, 5, 9)
 CHAT = types.SimpleNamespace(stop_ids=STOPS, size=44, reply_text=str)

@@ -10,11 +10,12 @@ import tokenizers
 import transformers
 
 from tests.support import plain_logprobs, plan_of, repeated, small_policy
+from vpo_jax.config.plan import Sampling
 from vpo_jax.model.logprobs import Softmax
 from vpo_jax.sampling import forms, layout
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.engine import Engine
-from vpo_jax.sampling.protocol import Form, Request, Sampling, replies_to
+from vpo_jax.sampling.protocol import Form, Request, replies_to
 from vpo_jax.training.batching import episode_rows
 from vpo_jax.training.learner import Learner
 from vpo_jax.types import Episode, Feedback, Turn

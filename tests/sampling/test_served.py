@@ -11,7 +11,8 @@ import pytest
 import vpo_jax
 from vpo_jax import EvalConfig, SearchConfig, UserError
 from vpo_jax.cli.main import main
-from vpo_jax.sampling.protocol import Request, Sampling
+from vpo_jax.config.plan import Sampling
+from vpo_jax.sampling.protocol import Request
 from vpo_jax.sampling.served import Endpoint, ServedChat, connect
 
 FILEOPS = Path(__file__).parents[1] / "methods" / "recorded" / "fileops"

@@ -11,8 +11,8 @@ import vpo_jax
 from tests.support import SMOL, read_lines
 from vpo_jax import EvalConfig, SearchConfig, UserError
 from vpo_jax.cli.main import main
+from vpo_jax.config.fields import kinds_of
 from vpo_jax.evaluation.candidates import by_prompt
-from vpo_jax.settings import kinds_of
 from vpo_jax.types import WRONG
 
 MACHINE = {"model": SMOL, "mesh": "fsdp=1", "workers": 1}

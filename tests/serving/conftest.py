@@ -5,9 +5,9 @@ import pytest
 
 from tests.support import SMOL, small_policy
 from vpo_jax.model.hugging_face import find_model
-from vpo_jax.run.loading import ModelSource
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.draw import Drawn
+from vpo_jax.store.loading import ModelSource
 
 
 @functools.cache

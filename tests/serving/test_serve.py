@@ -21,8 +21,8 @@ from vpo_jax.sampling.draw import Drawn
 from vpo_jax.sampling.engine import Engine
 from vpo_jax.serving.protocol import ChatRequest
 from vpo_jax.serving.reader import Reading, ReplyReader
-from vpo_jax.tasks.builtin.vpo.maze import Maze
 from vpo_jax.tasks.calls import write_calls
+from vpo_jax.zoo.tasks.vpo.maze import Maze
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import NoVerdictError, SingleTurnTask
+from vpo_jax.errors import NoVerdictError, UserError
+from vpo_jax.tasks.base import SingleTurnTask
 from vpo_jax.types import Attempt, Candidate, Prompting, Review
 
 RECORD = {"prompt": [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "A number?"}]}

@@ -223,6 +223,6 @@ def test_the_manuals_rules_work_on_built_in_tasks(tmp_path, monkeypatch, name, r
 
 
 def test_environments_load_no_jax():
-    modules = "sys, vpo_jax.tasks.builtin.rlvp.fileops, vpo_jax.tasks.builtin.rlvp.csops"
+    modules = "sys, vpo_jax.zoo.tasks.rlvp.fileops, vpo_jax.zoo.tasks.rlvp.csops"
     code = f"import {modules}; vpo_jax.Environment; print('jax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "False"

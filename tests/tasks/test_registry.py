@@ -7,11 +7,11 @@ import pytest
 
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.base import SingleTurnTask
-from vpo_jax.tasks.builtin.vpo.musique import Musique
-from vpo_jax.tasks.builtin.vpo.tool import Tool
 from vpo_jax.tasks.registry import TASKS, make_task, task_spec
 from vpo_jax.types import Prompting
 from vpo_jax.verify.pool import VerifierPool
+from vpo_jax.zoo.tasks.vpo.musique import Musique
+from vpo_jax.zoo.tasks.vpo.tool import Tool
 
 USER_FILE = """
 from __future__ import annotations

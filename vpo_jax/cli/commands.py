@@ -11,12 +11,12 @@ from collections.abc import Callable
 import vpo_jax
 from vpo_jax.cli import runtime
 from vpo_jax.cli.runtime import Hosts
+from vpo_jax.config.evaluation import EvalConfig, ServeConfig
+from vpo_jax.config.fields import CheckpointStep, Dtype, Options
+from vpo_jax.config.settings import TrainConfig
 from vpo_jax.errors import UserError
 from vpo_jax.hardware.config import CheckConfig
-from vpo_jax.run.config import EvalConfig, TrainConfig
 from vpo_jax.search.config import SearchConfig
-from vpo_jax.serving.config import ServeConfig
-from vpo_jax.settings import CheckpointStep, Dtype, Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +50,9 @@ def _train(config: TrainConfig, dry: _DryRun, hosts: Hosts) -> None:
         raise UserError("--topology names devices that are not here. Add --dry_run, or leave it out.")
     runtime.start(hosts)
     if dry.dry_run:
-        from vpo_jax.run.dry_run import dry_run
-        from vpo_jax.run.mixture import hint_for, part_configs
-        from vpo_jax.training.mixture import naming
+        from vpo_jax.hardware.dry_run import dry_run
 
-        for name, own in (part_configs(config) or {"": config}).items():
-            with naming(name, hint_for(name)):
-                print(f"{name}, as if it filled the step:\n" * bool(name) + dry_run(own, dry.topology))
+        print(dry_run(config, dry.topology))
     else:
         vpo_jax.train(config)
 
@@ -86,11 +82,11 @@ def _diagnose(flags: _Diagnose, config: EvalConfig) -> None:
     if flags.table:
         tables = {"": vpo_jax.read_candidates(flags.table)}
     else:
-        from vpo_jax.run.evaluate import measure_parts
-        from vpo_jax.run.testbed import Testbed
+        from vpo_jax.evaluation.evaluate import measure_parts
+        from vpo_jax.evaluation.plan import EvalPlan
 
-        testbeds, _ = Testbed.open_parts(config, inside_run=None)
-        tables = {name: found.candidates for name, found in measure_parts(testbeds, config.pool).items()}
+        plans, _ = EvalPlan.open_parts(config, inside_run=None)
+        tables = {name: found.candidates for name, found in measure_parts(plans, config.pool).items()}
     parts = {name: vpo_jax.diagnose(rows) for name, rows in tables.items()}
     if "" in parts:
         print(parts[""].to_json() if flags.json else parts[""])
@@ -214,7 +210,7 @@ class _Study:
 
 def _study(flags: _Study) -> None:
     runtime.start()
-    from vpo_jax.studies.run import format_results
+    from vpo_jax.zoo.studies.run import format_results
 
     out = flags.out or f"runs/{flags.name}-{flags.seed}"
     print(format_results(vpo_jax.run_study(**vars(dataclasses.replace(flags, out=out)))))

@@ -3,26 +3,50 @@
 import difflib
 import re
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from absl import flags
 
 from vpo_jax.cli.commands import COMMANDS
 from vpo_jax.cli.flagfile import expand_flagfiles
+from vpo_jax.config import fields
+from vpo_jax.config.fields import Kind, defaults_of, help_of, kinds_of
+from vpo_jax.config.options import options_in
+from vpo_jax.config.settings import PartConfig, TrainConfig, flag_of
 from vpo_jax.errors import UserError, check_choice
-from vpo_jax.run.config import Part, flag_of
-from vpo_jax.settings import Kind, defaults_of, help_of, kinds_of
 from vpo_jax.types import Value
+
+
+class Flag(NamedTuple):
+    default: Value
+    kind: Kind
+    heading: str
+    help: str
+
+
+def flags_of(config: type) -> dict[str, Flag]:
+    """A config's fields. Training also has a flag for each option of a built-in method."""
+    defaults, kinds = defaults_of(config), kinds_of(config)
+    found = {name: Flag(defaults[name], kinds[name], *text) for name, text in help_of(*config.__mro__[::-1]).items()}
+    if config is TrainConfig:
+        from vpo_jax.methods.base import METHODS, find_method
+
+        functions = [function for name in METHODS for function in find_method(name).functions]
+        options = options_in(functions)
+        found |= {name: Flag(*options[name], *text) for name, text in help_of(*functions).items()}
+        found["method"] = found["method"]._replace(help=f"{found['method'].help} Those built in: {' '.join(METHODS)}")
+    return found
 
 
 def parse(command: str, configs: Sequence[type], argv: Sequence[str]) -> tuple[list[Value], list[str]]:
     """An instance of each dataclass, and the arguments that are no flags."""
-    values = flags.FlagValues()
-    for name, kind in (field for config in configs for field in kinds_of(config).items()):
-        if bool in kind.members:
+    values, known = flags.FlagValues(), [flags_of(config) for config in configs]
+    for name, flag in (item for own in known for item in own.items()):
+        if bool in flag.kind.members:
             flags.DEFINE_bool(name, None, "", flag_values=values)
         else:
-            flags.DEFINE(_Parser(kind), name, None, "", flag_values=values)
+            flags.DEFINE(_Parser(name, flag.kind), name, None, "", flag_values=values)
     valued = [name for name in values if not values[name].boolean]
     argv = expand_flagfiles(argv, valued, arguments=bool(COMMANDS[command].arguments))
     of_parts = _define_parts(command, values, argv)
@@ -37,12 +61,14 @@ def parse(command: str, configs: Sequence[type], argv: Sequence[str]) -> tuple[l
     given = {name: values[name].value for name in values if values[name].present}
     if of_parts and not given.get("mixture"):
         given["mixture"] = {part: {x: given[flag_of(part, x)] for x in names} for part, names in of_parts.items()}
-    return [config(**{x: given[x] for x in defaults_of(config) if x in given}) for config in configs], rest
+    return [
+        config(**{x: given[x] for x in own if x in given}) for config, own in zip(configs, known, strict=True)
+    ], rest
 
 
 def _define_parts(command: str, values: flags.FlagValues, argv: Sequence[str]) -> dict[str, list[str]]:
     """Defines each --mixture.PART.NAME that is used. Returns those after any empty --mixture=, by part."""
-    kinds, parts = kinds_of(Part), dict[str, list[str]]()
+    kinds, parts = kinds_of(PartConfig), dict[str, list[str]]()
     for word in argv:
         if word == "--mixture=":
             parts.clear()
@@ -54,7 +80,7 @@ def _define_parts(command: str, values: flags.FlagValues, argv: Sequence[str]) -
                 raise UserError(f"Cannot read --{flag[1]}. Write --mixture.NAME.FLAG, as in --mixture.math.task=math.")
             check_choice(f"flag of the part {flag[2]!r}:", flag[3], kinds)
             if flag[1] not in values:
-                flags.DEFINE(_Parser(kinds[flag[3]]), flag[1], None, "", flag_values=values)
+                flags.DEFINE(_Parser(flag[1], kinds[flag[3]]), flag[1], None, "", flag_values=values)
             parts.setdefault(flag[2], []).append(flag[3])
     return parts
 
@@ -63,12 +89,11 @@ def documented(configs: Sequence[type]) -> dict[str, list[tuple[str, str]]]:
     """Under each heading, its flags with their defaults, and their help."""
     sections: dict[str, list[tuple[str, str]]] = {}
     for config in configs:
-        defaults, kinds = defaults_of(config), kinds_of(config)
-        for name, (heading, text) in help_of(config).items():
-            default = ",".join(map(str, x)) if isinstance(x := defaults[name], tuple) else x
+        for name, (default, kind, heading, text) in flags_of(config).items():
+            default = ",".join(map(str, default)) if isinstance(default, tuple) else default
             flag = f"--{name}" + ("" if default is None or default is False or default == "" else f"={default}")
-            choices = f" The choices are {', '.join(kinds[name].choices)}."
-            sections.setdefault(heading, []).append((flag, text + choices * (len(kinds[name].choices) > 1)))
+            choices = f" The choices are {', '.join(kind.choices)}."
+            sections.setdefault(heading, []).append((flag, text + choices * (len(kind.choices) > 1)))
     return dict(sorted(sections.items(), key=lambda section: section[0].startswith("Options")))
 
 
@@ -85,18 +110,13 @@ def describe(configs: Sequence[type]) -> str:
 
 
 class _Parser(flags.ArgumentParser):  # type: ignore[type-arg]
-    def __init__(self, kind: Kind) -> None:
-        self._kind = kind
+    def __init__(self, name: str, kind: Kind) -> None:
+        self._name, self._kind = name, kind
 
     def parse(self, argument: str) -> object:
-        members = self._kind.members
-        if Mapping in members:
-            pairs = [part.partition("=") for part in argument.split(",") if part.strip()]
-            if not all(equals for _, equals, _ in pairs):
-                raise ValueError("Write it like size=7,squared_reward=true")
-            return {key.strip(): text.strip() for key, _, text in pairs}
-        read: Callable[[str], object] = int if int in members else float if float in members else str
-        if not self._kind.is_list:
-            return argument if argument in self._kind.choices else read(argument)
-        items = tuple(read(part.strip()) for part in argument.split(",") if part.strip())
-        return items[0] if read is float and len(items) == 1 else items
+        if Mapping not in self._kind.members:
+            return fields.parse(self._name, argument, self._kind, ",")
+        pairs = [pair.partition("=") for pair in argument.split(",") if pair.strip()]
+        if not all(equals for _, equals, _ in pairs):
+            raise ValueError("Write it like size=7,squared_reward=true")
+        return {key.strip(): text.strip() for key, _, text in pairs}

@@ -31,8 +31,7 @@ def start(hosts: Hosts | None = None) -> None:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # It would leave a quarter of a GPU unused.
     for name in () if sys.stderr.isatty() else ("HF_HUB", "HF_DATASETS"):
         os.environ.setdefault(f"{name}_DISABLE_PROGRESS_BARS", "1")  # They would fill a log with carriage returns.
-    from vpo_jax.model import gpus
-    from vpo_jax.run import compile_cache
+    from vpo_jax.model import compile_cache, gpus
 
     if hosts is not None and hosts != Hosts():
         _join(hosts)

@@ -1,8 +1,6 @@
 """Reads what `vpo train`, `vpo eval` and `vpo search` leave in a folder. The run may still be going."""
 
 import dataclasses
-import json
-import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +13,10 @@ from vpo_jax.evaluation.metrics import Estimates
 from vpo_jax.evaluation.mixture import of_part
 from vpo_jax.evaluation.replies import HEADINGS, Replies
 from vpo_jax.evaluation.saving import EARLIER, RESULTS_FORMAT
-from vpo_jax.files import RUN_FORMAT, missing_steps, read_json
+from vpo_jax.files import read_json
+from vpo_jax.store.loading import takes_small_tasks
+from vpo_jax.store.logs import read_log, warn_of_missing_steps
+from vpo_jax.store.migrations import RUN_FORMAT
 from vpo_jax.types import Json, Record
 
 # What results.json says was measured, and how. Earlier releases stored only some of it.
@@ -79,9 +80,8 @@ def read_metrics(run: str | os.PathLike[str]) -> list[Json]:
     folder = Path(run).expanduser()
     if "config" not in _read_document(folder / "config.json", RUN_FORMAT):
         raise UserError(f"{folder} holds no run. Name the --out folder of `vpo train`.")
-    history = {line["step"]: line for line in _read_log(folder / "metrics.jsonl")}  # A repeated step's last line holds.
-    if lost := missing_steps(history, max(history, default=0)):
-        logging.getLogger(__name__).warning("%s has no line for these steps: %s.", folder / "metrics.jsonl", lost)
+    history = {line["step"]: line for line in read_log(folder / "metrics.jsonl")}  # A repeated step's last line holds.
+    warn_of_missing_steps(folder / "metrics.jsonl", history, max(history, default=0))
     return [history[step] for step in sorted(history)]
 
 
@@ -111,7 +111,7 @@ def _read_run(folder: Path, part: str = "") -> Run:
     settings = config if trained else {name: found[""].label[name] for name in _LABEL if name in found[""].label}
     edited = {x["of"]: [edit["after_step"] for edit in edits if edit["of"] == x["of"]] for x in edits}
     history = read_metrics(folder) if trained else []
-    progress, samples = _read_progress(folder / "evaluations.jsonl", history), _read_log(folder / "samples.jsonl")
+    progress, samples = _read_progress(folder / "evaluations.jsonl", history), read_log(folder / "samples.jsonl")
     if mixture:
         history = [{"step": line["step"], **of_part(line, part)} for line in history]
         progress = {
@@ -163,9 +163,7 @@ def _source(stored: Record, run: Path, config: Record) -> Json | None:
     unnamed = given["data"] == "python:records" and "pool" not in stored  # Since then, the rows have checksums.
     if given.get("task") is None or unnamed or not (config or "data" in stored):
         return None
-    # A tiny policy gets a task's small problems. Its folder has a marker, and a run keeps a copy.
-    model = run if config else Path(str(given.get("model")))
-    small = str(model) == "tiny" or any((place / "vpo_jax.json").exists() for place in (model, model / "model"))
+    small = takes_small_tasks(run if config else str(given.get("model")))
     source = {name: given.get(name) for name in ("task", "task_options", "data")}
     source |= {"split": given.get("split", "test"), "small": small}
     return source | ({"task_code": stored["task_code"]} if "task_code" in stored else {})
@@ -177,7 +175,7 @@ def _read_progress(path: Path, history: Sequence[Record]) -> dict[int, Estimates
     for line in history:
         if metrics := {name.removeprefix("eval/"): x for name, x in line.items() if name.startswith("eval/")}:
             lines[line["step"]] = _estimates({"metrics": metrics}, f"{path.parent}, step {line['step']}")
-    lines |= {line["step"]: _estimates(line, f"{path}, step {line['step']}") for line in _read_log(path)}
+    lines |= {line["step"]: _estimates(line, f"{path}, step {line['step']}") for line in read_log(path)}
     return {step: lines[step] for step in sorted(lines)}
 
 
@@ -195,25 +193,6 @@ def _read_document(path: Path, newest: int) -> Json:
     if isinstance(version := document.get("format"), int) and version > newest:
         raise UserError(f"{path} has format {version}, but this vpo_jax reads up to format {newest}. Upgrade vpo_jax.")
     return document
-
-
-def _read_log(path: Path) -> list[Json]:
-    """JSON lines with a step each. The last line may be torn, as the trainer can be in the middle of writing it."""
-    lines = path.read_bytes().rstrip().splitlines() if path.is_file() else []
-    entries = []
-    for number, line in enumerate(lines, 1):
-        try:
-            entry = json.loads(line)
-        except (ValueError, RecursionError):
-            entry = None
-        if isinstance(entry, dict):
-            try:
-                entries.append(entry | {"step": field(entry, "step", int)})
-            except FieldError as error:
-                raise UserError(f"{path}, line {number}: {error}") from None
-        elif line.strip() and number < len(lines):
-            raise UserError(f"{path}, line {number}: not a valid JSON object. Fix or remove it.")
-    return entries
 
 
 def _flatten(settings: Record, prefix: str = "") -> Json:

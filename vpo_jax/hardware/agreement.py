@@ -10,16 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vpo_jax import hosts
+from vpo_jax.config.plan import Batching, Sampling
 from vpo_jax.hardware.timing import numbers_as_words
-from vpo_jax.model import backends, hosts
+from vpo_jax.model import backends
 from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.logprobs import Softmax
 from vpo_jax.model.policy import Policy, random_params
 from vpo_jax.model.sharding import on, place
 from vpo_jax.sampling.engine import Engine
-from vpo_jax.sampling.protocol import Request, Sampling, replies_to
+from vpo_jax.sampling.protocol import Request, replies_to
 from vpo_jax.training import update
-from vpo_jax.training.batching import Batching, Row, pack
+from vpo_jax.training.batching import Row, pack
 from vpo_jax.training.losses import Loss
 from vpo_jax.types import Json, Tokens
 
@@ -104,14 +106,14 @@ def _gradient(spec: ModelSpec, rows: Sequence[Row]) -> tuple[float, np.ndarray]:
         micro_batch_tokens=2**30,
         few_shapes=False,
     )
-    ((batch, packed),) = pack(rows, batching, spec.mesh.shape["fsdp"])
+    ((batch, packed, _),) = pack(rows, batching, spec.mesh.shape["fsdp"])
     options = {"packed": packed, "softmax": Softmax(1.0, _VOCABULARY), "loss": Loss(_policy_gradient, False)}
     grads, metrics = update.gradient(_policy(spec), None, place(batch, on(spec.mesh, "fsdp")), **options)
     return float(metrics["logprob_gap"]), np.concatenate([hosts.to_host(x).ravel() for x in grads.values()])
 
 
-def _policy_gradient(tokens: Tokens) -> jax.Array:
-    return jnp.negative(tokens.advantages * tokens.logprobs)
+def _policy_gradient(tokens: Tokens) -> tuple[jax.Array, dict[str, jax.Array]]:
+    return jnp.negative(tokens.advantages * tokens.logprobs), {}
 
 
 def _distance(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -6,18 +6,19 @@ import sys
 
 import jax
 
+from vpo_jax import hosts
+from vpo_jax.config.plan import STANDARD
+from vpo_jax.config.settings import TrainConfig
 from vpo_jax.errors import UserError
 from vpo_jax.hardware import agreement
 from vpo_jax.hardware.config import CheckConfig
 from vpo_jax.hardware.timing import Workload, time_steps
-from vpo_jax.model import hosts
+from vpo_jax.model import machine
 from vpo_jax.model.architecture import Architecture
-from vpo_jax.model.decoder import ModelSpec
+from vpo_jax.model.devices import Devices
 from vpo_jax.model.mesh import make_mesh, parse_mesh
 from vpo_jax.model.rope import Rope
-from vpo_jax.run import machine
-from vpo_jax.run.config import TrainConfig
-from vpo_jax.run.loading import ModelSource
+from vpo_jax.store.loading import ModelSource
 from vpo_jax.types import Json
 
 _QWEN3_1_7B = Architecture(
@@ -47,24 +48,33 @@ def check(config: CheckConfig) -> Json:
     )
     if prompt_tokens + new_tokens > shape.context:
         raise UserError(f"The model's context is {shape.context} tokens. Lower --prompt_tokens or --new_tokens.")
-    given: Json = {"dtype": config.dtype} if config.dtype else {}
-    lengths: Json = {"max_prompt_tokens": prompt_tokens, "max_new_tokens": new_tokens}
-    training = TrainConfig(method="grpo", kl_coef=0.0, mesh=config.mesh, lora_rank=config.lora_rank, **lengths, **given)
-    training = machine.fit_training(training, shape, jax.devices())
-    compared = training.mesh
+    training = TrainConfig(
+        method="grpo",
+        kl_coef=0.0,
+        lora_rank=config.lora_rank,
+        max_prompt_tokens=prompt_tokens,
+        max_new_tokens=new_tokens,
+        mesh=config.mesh,
+        dtype=config.dtype,
+    )
+    load = machine.Load(config.lora_rank, prompt_tokens, new_tokens)
+    fitted = machine.for_training(training, shape, Devices.of(jax.devices()), load, STANDARD.cpu_micro_batch_tokens)
+    compared = fitted.mesh
     if on_cpu:
         _check_host_memory(shape, config.lora_rank)
     if on_cpu and not config.mesh and jax.process_count() == 1:  # Its devices are simulated, and share the cores.
-        compared, training = "tp=2" * (jax.device_count() % 2 == 0), dataclasses.replace(training, mesh="fsdp=1")
-    spec = ModelSpec(shape, make_mesh(compared), training.dtype, training.remat, training.attention)
+        compared, fitted = "tp=2" * (jax.device_count() % 2 == 0), dataclasses.replace(fitted, mesh="fsdp=1")
+    spec = machine.spec_on(fitted, shape, make_mesh(compared))
     print("Comparing the sampler with the trainer, fused with plain attention, and meshes.", file=sys.stderr)
     checks = agreement.compare(spec)
     passed = all(hosts.gather(all(x.get("passed", True) for x in checks.values())))
     result = {"passed": passed, "checks": checks, "dtype": spec.dtype, "mesh": dict(spec.mesh.shape)}
     if not passed:
         return result
-    prompts = config.prompts or (1 if on_cpu else 16) * parse_mesh(training.mesh, jax.device_count())[0]
-    training = dataclasses.replace(training, prompts_per_step=prompts, minibatch_prompts=prompts, workers=1)
+    prompts = config.prompts or (1 if on_cpu else 16) * parse_mesh(fitted.mesh, jax.device_count())[0]
+    training = dataclasses.replace(
+        training, **vars(fitted), prompts_per_step=prompts, minibatch_prompts=prompts, workers=1
+    )
     workload = Workload(prompt_tokens=prompt_tokens, steps=1 if on_cpu else 2, peak_tflops=config.peak_tflops)
     sizes = {"weights": machine.weight_count(shape), "prompts": prompts, "prompt_tokens": prompt_tokens}
     return result | sizes | time_steps(training, shape, workload)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from vpo_jax.settings import Checked, Count, Dtype, Location, Positive, Whole
+from vpo_jax.config.fields import Checked, Count, Dtype, Location, Positive, Whole
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

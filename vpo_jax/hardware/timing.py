@@ -1,6 +1,5 @@
 """Times whole steps (sample, score, update) of the real trainer, on random prompts and with random rewards."""
 
-import contextlib
 import dataclasses
 import math
 import random
@@ -8,25 +7,24 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Iterator
 
 import jax
 import numpy as np
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from vpo_jax.config.settings import TrainConfig
+from vpo_jax.evaluation.stopwatch import stopwatch
 from vpo_jax.model.architecture import Architecture
 from vpo_jax.model.decoder import abstract_params
-from vpo_jax.model.mesh import make_mesh
 from vpo_jax.model.policy import Policy, add_adapters, random_params
-from vpo_jax.rollouts.scorer import PoolScorer
-from vpo_jax.run.config import TrainConfig
-from vpo_jax.run.loading import ModelSource
-from vpo_jax.run.plan import make_plan
 from vpo_jax.sampling.chat import Chat
+from vpo_jax.store.loading import ModelSource
 from vpo_jax.tasks.adapters.custom import task
 from vpo_jax.tasks.registry import make_task
-from vpo_jax.training.trainer import BaseTrainer
+from vpo_jax.training.assembly import assemble
+from vpo_jax.training.planning import OpenTask, plan_run
+from vpo_jax.training.trainer import Trainer
 from vpo_jax.types import Json, Record
 
 
@@ -52,26 +50,27 @@ def time_steps(config: TrainConfig, model: Architecture | ModelSource, workload:
     records = [
         {"prompt": " ".join(map(str, x))} for x in np.random.default_rng(0).integers(shape.vocab_size, size=size)
     ]
-    plan = make_plan(config, rewarded, records, make_mesh(config.mesh), shape.context)
-    with PoolScorer(rewarded, workers=config.workers, shared=plan.model.mesh.is_multi_process) as scorer:
-        pool, spec = scorer.pool, plan.model.spec(shape)
-        if isinstance(model, Architecture):
-            policy = Policy(spec, random_params(abstract_params(spec), 0))
-        else:
-            policy = model.load(plan.model, stored_as="float32")
-        if config.lora_rank:
-            policy = add_adapters(policy, config.lora_rank, 2.0 * config.lora_rank, 0)
-        # Random weights draw ids evenly, so if one id in n stops a reply, lengths are geometric with mean n.
-        stops = tuple(range(0, shape.vocab_size, workload.mean_tokens)) if workload.mean_tokens else ()
-        trainer = BaseTrainer(plan.step, numbers_as_words(shape.vocab_size, stops), policy, scorer)
+    run = plan_run(
+        config, {"": OpenTask(dataclasses.replace(config.parts[""], task=rewarded), rewarded, records)}, shape
+    )
+    spec = run.spec(shape)
+    if isinstance(model, Architecture):
+        policy = Policy(spec, random_params(abstract_params(spec), 0))
+    else:
+        policy = model.load(spec, "float32")
+    if config.lora_rank:
+        policy = add_adapters(policy, config.lora_rank, 2.0 * config.lora_rank, 0)
+    # Random weights draw ids evenly, so if one id in n stops a reply, lengths are geometric with mean n.
+    stops = tuple(range(0, shape.vocab_size, workload.mean_tokens)) if workload.mean_tokens else ()
+    with Trainer(assemble(run, numbers_as_words(shape.vocab_size, stops), policy)) as trainer:
         del policy  # Its buffers are the trainer's to reuse.
-        pool.wait_ready()
         for number in range(workload.steps + 1):
-            with _compiling() as compiles:
-                steps.append(trainer.step() | {"compile_seconds": sum(compiles)})
-            seconds = ", ".join(f"{name} {x:.2f}" for name, x in steps[-1].items() if "seconds" in name)
+            with stopwatch() as without_compiling:
+                steps.append(metrics := trainer.step())
+                metrics["compile_seconds"] = max(metrics["step_seconds"] - without_compiling(), 0)
+            seconds = ", ".join(f"{name} {x:.2f}" for name, x in metrics.items() if "seconds" in name)
             print(f"Step {number + 1}: {seconds}", file=sys.stderr)
-    return _figures(steps, trainer.policy, plan.step.setup.prompts_per_step, config.group_size, workload)
+    return _figures(steps, trainer.policy, run.plan.batching.prompts_per_step, config.group_size, workload)
 
 
 def numbers_as_words(vocab_size: int, stop_ids: tuple[int, ...]) -> Chat:
@@ -125,21 +124,3 @@ def _measured_peak(dtype: str) -> float:
         jax.numpy.matmul(x, x, precision="highest").block_until_ready()
         seconds = min(seconds, time.perf_counter() - started)
     return 2 * size**3 / seconds
-
-
-@contextlib.contextmanager
-def _compiling() -> Iterator[list[float]]:
-    """Collects the seconds of tracing, lowering and compiling. Those within others are left out."""
-    spans: list[tuple[float, float]] = []
-    seconds: list[float] = []
-
-    def note(event: str, start_time: float, end_time: float, **_: str | int) -> None:
-        if event.startswith("/jax/core/compile/"):
-            spans[:] = [*(span for span in spans if span[0] < start_time), (start_time, end_time)]
-            seconds[:] = [end - start for start, end in spans]
-
-    jax.monitoring.register_event_time_span_listener(note)
-    try:
-        yield seconds
-    finally:
-        jax.monitoring.unregister_event_time_span_listener(note)

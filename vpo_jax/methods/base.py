@@ -1,27 +1,38 @@
 """`vpo_jax.method`: what a method is made of, and how a name and some options become one that is ready to run."""
 
-import ast
-import contextlib
 import dataclasses
 import functools
 import importlib
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, TypedDict, TypeVar, Unpack, overload
+from collections.abc import Callable, Sequence
+from typing import Literal, Self, TypedDict, Unpack, cast, overload
 
 import jax
 
 from vpo_jax import user_file
+from vpo_jax.config.fields import Options, defaults_of
+from vpo_jax.config.options import Option, options_in, own_options, read_options
+from vpo_jax.config.settings import TrainConfig
 from vpo_jax.errors import UserError, check_choice
-from vpo_jax.methods.registry import METHODS, MethodFlags
 from vpo_jax.methods.step import Setup, Step
 from vpo_jax.methods.turn_rewards import add_turn_rewards, check_turn_rewards
-from vpo_jax.settings import Options, defaults_of
-from vpo_jax.types import Group, Json, Prompting, Record, Rewards, Value
+from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.types import Advantages, Group, Json, Prompting, Record, Rewards, Value
 
-_Result = TypeVar("_Result")
-_log = logging.getLogger(__name__)
+_PAPERS = {
+    "sft": "sft",
+    "grpo": "grpo dapo gdpo maxrl max_at_k multi_axis",
+    "vpo": "random_w goal_cond multi_rlvr vpo vpo_pool",
+    "vpr": "outcome vpr mc_pr",
+    "rlvp": "rlvp",
+    "reves": "reves",
+    "vprm": "vprm",
+    "distill": "distill",
+}
+METHODS = {name: f"vpo_jax.methods.{file}" for file, names in _PAPERS.items() for name in names.split()}
+
+Estimate = Callable[..., jax.Array | Advantages]
 
 
 def _sample(step: Step) -> list[Group]:
@@ -36,7 +47,7 @@ def _plain_prompt(setup: Setup, record: Record, seed: object) -> Prompting:
 class Method:
     """What `vpo_jax.method` returns. Calling it calls its estimator."""
 
-    estimator: Callable[..., jax.Array]
+    estimator: Estimate
     collect: Callable[..., Sequence[Group]] = _sample
     prompting: Callable[..., Prompting] = _plain_prompt
     check: Callable[..., Options | None] = lambda setup: None
@@ -50,10 +61,69 @@ class Method:
         functools.update_wrapper(self, self.estimator, updated=())
 
     def __call__(self, key: jax.Array, rewards: Rewards, **options: Value) -> jax.Array:
-        return self.estimator(key, rewards, **options)
+        return cast(jax.Array, self.estimator(key, rewards, **options))
+
+    @property
+    def functions(self) -> list[Callable[..., object]]:
+        return [*(getattr(self, hook) for hook in _HOOKS), *[add_turn_rewards] * self.turn_rewards]
+
+    @property
+    def options(self) -> dict[str, Option]:
+        """The keyword-only arguments of its functions."""
+        return options_in(self.functions)
+
+    def with_defaults(self, config: TrainConfig) -> TrainConfig:
+        """The config, with the method's own values in place of None."""
+        for name in self.defaults:
+            check_choice("default of a method:", name, [x for x, v in defaults_of(TrainConfig).items() if v is None])
+        return dataclasses.replace(config, **{x: v for x, v in self.defaults.items() if getattr(config, x) is None})
+
+    def read_options(self, name: str, given: Options) -> Json:
+        """Every option's value. One that only other built-in methods read is dropped with a warning."""
+        known, own = self.options, dict(given)
+        for option in [x for x in given if x not in known]:
+            if not (readers := [other for other in METHODS if option in find_method(other).options]):
+                check_choice(
+                    f"setting, or option of {name}:", option, [*known, *defaults_of(TrainConfig)], listed=known
+                )
+            else:
+                message = "%s does not read --%s. The methods that do: %s."
+                logging.getLogger(__name__).warning(message, name, option, ", ".join(readers))
+                del own[option]
+        return read_options(name, "method_options", known, own)
+
+    def prepared(self, setup: Setup, options: Options) -> Self:
+        """The method with its options given to each function that takes them, once it has checked the run."""
+        self._check_run(setup)
+        filled = functools.partial(self.check, **own_options(self.check, options))(setup) or {}
+        options = {**options, **{name: x for name, x in filled.items() if options.get(name) is None}}
+        hooks: Json = {hook: _given(getattr(self, hook), options) for hook in _HOOKS}
+        if self.turn_rewards:
+            check_turn_rewards(setup, **(added := own_options(add_turn_rewards, options)))
+            plain = hooks["estimator"]
+            hooks["estimator"] = lambda key, rewards: add_turn_rewards(plain(key, rewards), rewards, **added)
+        return dataclasses.replace(self, **hooks)
+
+    def _check_run(self, setup: Setup) -> None:
+        name, task = setup.method, setup.task
+        if setup.teacher and self.supervised:
+            raise UserError(f"A teacher scores the student's own samples, and {name} has none. Use --method=distill.")
+        if setup.group_size < 2 and not (self.supervised or setup.teacher):
+            raise UserError(
+                f"group_size is 1, but {name} compares a prompt's rollouts with each other, so a group of one has no "
+                "gradient. Use --group_size=8, or at least 2."
+            )
+        if setup.candidates > 1 and self.candidates == 1:
+            raise UserError(f"{name} takes one answer a reply. Leave out --candidates, or use --method=vpo.")
+        if setup.revisions and self.candidates > 1:
+            raise UserError(f"{name} does not train on revisions. Leave out --revisions, or use reves or outcome.")
+        if setup.revisions and not isinstance(task, SingleTurnTask):
+            raise UserError(
+                f"Only a single answer can be revised, and {task.name!r} takes turns. Leave out --revisions."
+            )
 
 
-class _Parts(TypedDict, total=False):
+class _Arguments(TypedDict, total=False):
     collect: Callable[..., Sequence[Group]]
     prompting: Callable[..., Prompting]
     check: Callable[..., Options | None]
@@ -73,17 +143,19 @@ _HOOKS = {
 
 
 @overload
-def method(estimator: Callable[..., jax.Array], /, **parts: Unpack[_Parts]) -> Method: ...
+def method(estimator: Estimate | str, /, **arguments: Unpack[_Arguments]) -> Method: ...
 @overload
-def method(**parts: Unpack[_Parts]) -> Callable[[Callable[..., jax.Array]], Method]: ...
+def method(**arguments: Unpack[_Arguments]) -> Callable[[Estimate], Method]: ...
 def method(
-    estimator: Callable[..., jax.Array] | None = None, /, **parts: Unpack[_Parts]
-) -> Method | Callable[[Callable[..., jax.Array]], Method]:
+    estimator: Estimate | str | None = None, /, **arguments: Unpack[_Arguments]
+) -> Method | Callable[[Estimate], Method]:
     """Makes a method of an estimator, `(key, rewards) -> advantages`. Use it as a decorator.
 
     The estimator is compiled. It takes a random key and the step's `Rewards`, and returns an advantage for each
-    episode, `[B, G]`, or for each turn, `[B, G, T]`. The keyword-only arguments of the estimator and of the functions
-    below are the method's options, which `method_options` sets.
+    episode, `[B, G]`, or for each turn, `[B, G, T]`, or an `Advantages`. The keyword-only arguments of the estimator
+    and of the functions below are the method's options, which `method_options` sets.
+
+    Given a method, or a built-in one's name, it returns that method with the arguments below replaced.
 
     Args:
       collect: `(step) -> groups` to train on, from a `Step`. The default is `step.sample(step.problems())`.
@@ -98,16 +170,17 @@ def method(
       turn_rewards: it also takes the options `path_penalty`, `path_bonus`, `shaping_steps` and `oracle_weight`, which
         add an environment's rules and oracle to its advantages.
     """
-    for name in parts:
-        check_choice("argument of vpo_jax.method:", name, list(_Parts.__annotations__))
+    for name in arguments:
+        check_choice("argument of vpo_jax.method:", name, list(_Arguments.__annotations__))
     if estimator is None:
-        return functools.partial(method, **parts)
-    made = Method(estimator.estimator if isinstance(estimator, Method) else estimator, **parts)
-    for hook, arguments in _HOOKS.items():
+        return functools.partial(method, **arguments)
+    given = isinstance(estimator, str | Method)
+    made = dataclasses.replace(find_method(estimator) if given else Method(cast(Estimate, estimator)), **arguments)
+    for hook, names in _HOOKS.items():
         try:
-            inspect.signature(getattr(made, hook)).bind(*arguments, **_keywords(getattr(made, hook)))
+            inspect.signature(getattr(made, hook)).bind(*names, **options_in([getattr(made, hook)]))
         except TypeError:
-            raise UserError(f"A method's {hook} must be a function of ({', '.join(arguments)}, *, options).") from None
+            raise UserError(f"A method's {hook} must be a function of ({', '.join(names)}, *, options).") from None
     if not isinstance(made.candidates, int) or made.candidates < 1:
         raise UserError(f"A method's candidates is {made.candidates!r}. Give a whole number, 1 or more.")
     return made
@@ -122,72 +195,5 @@ def find_method(spec: object) -> Method:
     return found if isinstance(found, Method) else method(found)
 
 
-def options_of(chosen: Method) -> Json:
-    """The keyword-only arguments of its functions, with their defaults."""
-    own = {name: x for hook in reversed(_HOOKS) for name, x in _keywords(getattr(chosen, hook)).items()}
-    return {**(_keywords(add_turn_rewards) if chosen.turn_rewards else {}), **own}
-
-
-def choose_options(chosen: Method, name: str, given: Options, flags: MethodFlags) -> Json:
-    """The options that the user has set, by name or by flag. It warns of each flag that the method does not read."""
-    known, unset = options_of(chosen), defaults_of(MethodFlags)
-    flagged = {flag: getattr(flags, flag) for flag in unset if getattr(flags, flag) != unset[flag]}
-    for flag in [flag for flag in flagged if flag not in known or name not in METHODS]:
-        readers = ", ".join(other for other in METHODS if flag in options_of(find_method(other)))
-        remedy = f" For its own option, pass --method_options={flag}=VALUE." * (flag in known)
-        _log.warning("%s does not read --%s. The methods that do: %s.%s", name, flag, readers, remedy)
-        del flagged[flag]
-    if given and not known:
-        raise UserError(f"{name} has no options. Leave out method_options, or give it keyword-only arguments.")
-    for option in given:
-        check_choice(f"option of method {name!r}:", option, known)
-        if option in flagged:
-            raise UserError(f"Both --{option} and method_options set {option}. Leave out one of them.")
-    options = flagged | {option: _read_option(option, value, known[option]) for option, value in given.items()}
-    if missing := [x for x, default in known.items() if default is inspect.Parameter.empty and x not in options]:
-        raise UserError(f"{name} needs the option {missing[0]!r}. Pass --method_options={missing[0]}=VALUE.")
-    if name in METHODS:
-        MethodFlags(**options)  # It checks their ranges.
-    return options
-
-
-def bind(chosen: Method, options: Options) -> Method:
-    """The method with these options given to each function that takes them."""
-
-    def given(hook: Callable[..., _Result]) -> Callable[..., _Result]:
-        own = {name: options[name] for name in _keywords(hook) if name in options}
-        return functools.partial(hook, **own) if own else hook
-
-    hooks: Json = {hook: given(getattr(chosen, hook)) for hook in _HOOKS}
-    bound = dataclasses.replace(chosen, **hooks)
-    if not chosen.turn_rewards:
-        return bound
-    added = {name: options.get(name, options_of(chosen)[name]) for name in _keywords(add_turn_rewards)}
-    MethodFlags(**added)  # It checks their ranges.
-
-    def estimator(key: jax.Array, rewards: Rewards) -> jax.Array:
-        return add_turn_rewards(bound.estimator(key, rewards), rewards, **added)
-
-    def check(setup: Setup) -> Options | None:
-        check_turn_rewards(setup, **added)
-        return bound.check(setup)
-
-    return dataclasses.replace(bound, estimator=estimator, check=check, turn_rewards=False)
-
-
-def _keywords(function: Callable[..., object]) -> Mapping[str, Value]:
-    parameters = inspect.signature(function).parameters.values()
-    return {x.name: x.default for x in parameters if x.kind is x.KEYWORD_ONLY}
-
-
-def _read_option(name: str, value: Value, default: Value) -> Value:
-    """Text from the command line is a number, a truth value, None, or several of those joined by "+"."""
-    if not isinstance(value, str) or isinstance(default, str):
-        return value
-    for text in (value, value.replace("+", ",")):
-        with contextlib.suppress(ValueError, SyntaxError):
-            return ast.literal_eval(text.title())
-    if isinstance(default, int | float):
-        wanted = "true or false" if isinstance(default, bool) else "a number"
-        raise UserError(f"The method option {name!r} is {value!r}. Give {wanted}.")
-    return value
+def _given(function: Callable[..., Value], options: Options) -> Callable[..., Value]:
+    return functools.partial(function, **own) if (own := own_options(function, options)) else function

@@ -4,13 +4,16 @@ Every estimator gives 0 to a masked episode, and exactly 0 to a group whose epis
 """
 
 import logging
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from vpo_jax import Group, Rewards, Setup, Step, UserError, kernels, method
+from vpo_jax.config.fields import Count, Range, Whole
 
+Ddof = Annotated[int, Range(0, 1)]
 _REDRAW_ROUNDS = 6
 
 
@@ -31,8 +34,12 @@ def warn_of_step_rewards(setup: Setup) -> None:
 
 
 @method(check=warn_of_step_rewards, turn_rewards=True)
-def grpo(key: jax.Array, rewards: Rewards, *, ddof: int = 0) -> jax.Array:
-    """The deployment score, normalised in the group."""
+def grpo(key: jax.Array, rewards: Rewards, *, ddof: Ddof = 0) -> jax.Array:
+    """The deployment score, normalised in the group.
+
+    Options of VPO and the GRPO family:
+      ddof: 0 divides advantages by the population's standard deviation, and 1 by the sample's.
+    """
     return normalize(score(rewards), rewards, ddof)
 
 
@@ -56,8 +63,13 @@ def _penalty_zone(setup: Setup) -> dict[str, int]:
 
 
 @method(collect=_redraw, check=_penalty_zone, defaults={"kl_coef": 0.0, "clip_high": 0.28})
-def dapo(key: jax.Array, rewards: Rewards, *, overlong_tokens: int | None = None, ddof: int = 0) -> jax.Array:
-    """`grpo`, less a penalty that rises from 0 to 1 as an episode's longest reply nears the token limit."""
+def dapo(key: jax.Array, rewards: Rewards, *, overlong_tokens: Whole | None = None, ddof: Ddof = 0) -> jax.Array:
+    """`grpo`, less a penalty that rises from 0 to 1 as an episode's longest reply nears the token limit.
+
+    Options of VPO and the GRPO family:
+      overlong_tokens: dapo's length penalty grows over this many tokens before the limit. The default is a fifth of
+        max_new_tokens, or none on an environment.
+    """
     scores = score(rewards)
     if overlong_tokens:
         excess = rewards.turn_lengths.max(-1) - (rewards.max_new_tokens - overlong_tokens)
@@ -66,7 +78,7 @@ def dapo(key: jax.Array, rewards: Rewards, *, overlong_tokens: int | None = None
 
 
 @method(turn_rewards=True)
-def gdpo(key: jax.Array, rewards: Rewards, *, ddof: int = 0) -> jax.Array:
+def gdpo(key: jax.Array, rewards: Rewards, *, ddof: Ddof = 0) -> jax.Array:
     """Each objective normalised in the group, summed with the deployment weights, then whitened over the batch."""
     by_objective = kernels.group_normalize(rewards.values[:, :, 0].mT, mask=rewards.mask[:, None], ddof=ddof)
     terms = rewards.weights[..., None] * by_objective  # [B, D, G]
@@ -88,7 +100,7 @@ def subset_size(k: int | None, group_size: int) -> int:
     return k or max(2, group_size // 2)
 
 
-def check_subsets(setup: Setup, *, k: int | None = None) -> None:
+def check_subsets(setup: Setup, *, k: Count | None = None) -> None:
     if (k := subset_size(k, setup.group_size)) >= setup.group_size:
         raise UserError(
             f"{setup.method} needs k under group_size, but k={k} and group_size={setup.group_size}: every rollout "
@@ -97,14 +109,18 @@ def check_subsets(setup: Setup, *, k: int | None = None) -> None:
 
 
 @method(check=check_subsets, turn_rewards=True)
-def max_at_k(key: jax.Array, rewards: Rewards, *, k: int | None = None, ddof: int = 0) -> jax.Array:
-    """Each episode's credit for the best deployment score among k, normalised in the group."""
+def max_at_k(key: jax.Array, rewards: Rewards, *, k: Count | None = None, ddof: Ddof = 0) -> jax.Array:
+    """Each episode's credit for the best deployment score among k, normalised in the group.
+
+    Options of VPO and the GRPO family:
+      k: max_at_k, multi_axis and vpo_pool reward the best of this many rollouts. The default is half the group.
+    """
     credits = kernels.max_at_k_rewards(score(rewards), subset_size(k, rewards.mask.shape[1]), mask=rewards.mask)
     return normalize(credits, rewards, ddof)
 
 
 @method(check=check_subsets, turn_rewards=True)
-def multi_axis(key: jax.Array, rewards: Rewards, *, k: int | None = None, ddof: int = 0) -> jax.Array:
+def multi_axis(key: jax.Array, rewards: Rewards, *, k: Count | None = None, ddof: Ddof = 0) -> jax.Array:
     """Multi-Axis Max@K (arXiv 2607.14962): the sum over the objectives of `max_at_k` on each alone."""
 
     def alone(values: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ import statistics
 from collections.abc import Sequence
 
 from vpo_jax import Attempt, Group, Problem, Prompting, Record, Setup, Step, UserError, method
+from vpo_jax.config.fields import Count, Share
 from vpo_jax.methods.grpo import grpo
 
 # A prompt of an epoch is a record of its kind, its problem's index, and the attempt that it shows.
@@ -20,11 +21,19 @@ _KINDS = "original", "revision", "verification"
 def _collect(
     step: Step,
     *,
-    rebuild_every: int | None = None,
-    revision_share: float = 0.25,
-    verification_share: float = 0.25,
+    rebuild_every: Count | None = None,
+    revision_share: Share = 0.25,
+    verification_share: Share = 0.25,
     balance_verdicts: bool = True,
 ) -> list[Group]:
+    """Samples on a mix of the epoch's original, revision and verification prompts.
+
+    Options of REVES:
+      rebuild_every: reves samples new chains after this many steps. The default is one pass over the records.
+      revision_share: The share of reves's prompts that ask for a revision.
+      verification_share: The share of reves's prompts that ask whether an answer is right.
+      balance_verdicts: reves shows right and wrong answers equally often for verification.
+    """
     size = step.setup.prompts_per_step
     length = rebuild_every or math.ceil(len(step.setup.records) / size)
     epoch, place = divmod(step.number - 1, length)
@@ -82,9 +91,11 @@ def _pose(step: Step, row: Record) -> Problem | None:
     return step.pose(row["record"], Prompting(revise=revise, verify=verify))
 
 
-def _check(setup: Setup) -> None:
+def _check(setup: Setup, *, revision_share: Share = 0.25, verification_share: Share = 0.25) -> None:
+    if revision_share + verification_share > 1:
+        raise UserError("revision_share and verification_share add up to more than 1. Lower one of them.")
     if not setup.revisions:
         raise UserError(f"{setup.method} learns from revisions. Make --revisions at least 1.")
 
 
-reves = method(grpo, collect=_collect, check=_check, defaults={"revisions": 8})
+reves = method(grpo, collect=_collect, check=_check, defaults={"revisions": 8}, turn_rewards=False)

@@ -5,6 +5,7 @@ import logging
 import jax
 
 from vpo_jax import Environment, Group, Rewards, Setup, Step, UserError, kernels, method
+from vpo_jax.config.fields import NonNegative, Whole
 from vpo_jax.methods.vpr import with_one_outcome
 
 _log = logging.getLogger(__name__)
@@ -43,13 +44,23 @@ def rlvp(
     key: jax.Array,
     rewards: Rewards,
     *,
-    penalty: float = 0.25,
-    bonus: float = 0.25,
-    shaping_steps: int = 0,
+    penalty: NonNegative = 0.25,
+    bonus: NonNegative = 0.25,
+    shaping_steps: Whole = 0,
     potential: bool = False,
     outcome_reward: bool = True,
 ) -> jax.Array:
-    """RLVP's token weights, times the number of tokens, which the trainer's average divides by again."""
+    """RLVP's token weights, times the number of tokens, which the trainer's average divides by again.
+
+    Options of VPR and RLVP:
+      penalty: What rlvp charges for each violation of a rule.
+      bonus: What rlvp pays for each credit from a rule.
+      shaping_steps: The penalty and the bonus, or path_penalty and path_bonus, drop to 0 after this step. With 0 they
+        never do.
+      scripted_episode: rlvp lets the task's script play one episode of each group.
+      potential: rlvp also pays the bonus at each new high of progress.
+      outcome_reward: rlvp rewards success. Turn it off only for the paper's ablation.
+    """
     shaped, lengths = (rewards.step <= shaping_steps) | (not shaping_steps), rewards.turn_lengths
     episode, path = kernels.path_advantages(
         rewards.values[:, :, 0, 0] * outcome_reward,

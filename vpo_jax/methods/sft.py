@@ -8,10 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from vpo_jax import Attempt, Environment, Group, Prompting, Record, Rewards, Setup, SingleTurnTask, Step, method
+from vpo_jax.config.fields import Count
 from vpo_jax.methods.vpo import Alpha, check_goal, draw_goal
 
 
-def _demonstrate(step: Step, *, demonstrations: int = 1) -> list[Group]:
+def _demonstrate(step: Step, *, demonstrations: Count = 1) -> list[Group]:
+    """The task's script answers each problem.
+
+    Options of sft:
+      demonstrations: How many demonstrations sft draws for each problem of a step. They share one pass over the
+        prompt, so raise it where a task has many right answers.
+    """
     return step.demonstrate(step.problems(), demonstrations)
 
 

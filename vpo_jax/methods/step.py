@@ -5,11 +5,13 @@ import math
 from collections.abc import Sequence
 
 from vpo_jax.rollouts.collector import Collector, Key, check_verifier
-from vpo_jax.rollouts.problems import ProblemStream
+from vpo_jax.rollouts.metrics import verdicts
 from vpo_jax.rollouts.revision import sample_chains
+from vpo_jax.rollouts.sources import PromptSource
 from vpo_jax.tasks.base import Task
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Group, Json, Problem, Prompting, Record, Value
+from vpo_jax.verify.failures import Watch
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,16 @@ class Step:
       sampled_tokens: all that the policy has written in this step.
     """
 
-    def __init__(self, number: int, setup: Setup, memory: Value, stream: ProblemStream, collector: Collector) -> None:
+    def __init__(
+        self,
+        number: int,
+        setup: Setup,
+        memory: Value,
+        source: PromptSource,
+        collector: Collector,
+        watch: Watch,
+        draws: int = 0,
+    ) -> None:
         self.number, self.setup, self.memory = number, setup, memory
         self.metrics: dict[str, float] = {}
         self.tables: dict[str, Sequence[Record]] = {}
@@ -52,16 +63,16 @@ class Step:
         epoch = setup.prompts_per_step / max(len(setup.records), 1)  # of one step
         state: Json = {"global_step": number - 1, "max_steps": setup.steps, "epoch": (number - 1) * epoch}
         state["num_train_epochs"] = math.ceil(setup.steps * epoch)
-        self._stream, self._collector = stream, dataclasses.replace(collector, trainer_state=state)
-        self._draws = 0
+        self._source, self._collector = source, dataclasses.replace(collector, trainer_state=state)
+        self._watch, self._draws = watch, draws
 
     def problems(self, count: int | None = None) -> list[Problem]:
-        """The next problems of the shuffled records: by default, `prompts_per_step` of them."""
-        return self._stream.take(self.setup.prompts_per_step if count is None else count)
+        """The next problems: by default, `prompts_per_step` of them."""
+        return self._source.take(self.setup.prompts_per_step if count is None else count)
 
     def pose(self, index: int, prompting: Prompting) -> Problem | None:
         """The record of this index, posed in another way. None if the prompt is then too long."""
-        return self._stream.pose(index, prompting)
+        return self._source.pose(index, prompting)
 
     def sample(
         self,
@@ -88,7 +99,7 @@ class Step:
         self._draws += 1
         self.drawn += groups if measured else []
         self.sampled_tokens += sum(episode.length for group in groups for episode in group.episodes)
-        self._stream.see(groups)
+        self._watch.add(*verdicts(groups))
         return groups
 
     def demonstrate(self, problems: Sequence[Problem], episodes: int = 1, **task_options: Value) -> list[Group]:

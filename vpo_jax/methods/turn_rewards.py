@@ -3,35 +3,43 @@
 import logging
 
 import jax
+import jax.numpy as jnp
 
 from vpo_jax import kernels
+from vpo_jax.config.fields import NonNegative, Whole
 from vpo_jax.errors import UserError
 from vpo_jax.methods.step import Setup
 from vpo_jax.tasks.environment import Environment
-from vpo_jax.types import Rewards
+from vpo_jax.types import Advantages, Rewards
 
 _log = logging.getLogger(__name__)
 
 
 def add_turn_rewards(
-    advantages: jax.Array,
+    advantages: jax.Array | Advantages,
     rewards: Rewards,
     *,
-    path_penalty: float = 0.0,
-    path_bonus: float = 0.0,
-    shaping_steps: int = 0,
-    oracle_weight: float = 0.0,
-) -> jax.Array:
+    path_penalty: NonNegative = 0.0,
+    path_bonus: NonNegative = 0.0,
+    shaping_steps: Whole = 0,
+    oracle_weight: NonNegative = 0.0,
+) -> jax.Array | Advantages:
     """`advantages`, plus those of `rlvp` without its outcome, plus `oracle_weight` times those of `vpr`.
 
     They are added after the method has compared whole episodes. A set's reward looks only at its best members, and
     would otherwise let the others break rules for free.
+
+    Options of VPR and RLVP:
+      path_penalty: Adds rlvp's charge for each violation to vpo, vpo_pool, grpo, gdpo and their like.
+      path_bonus: Adds rlvp's pay for each credit to those methods.
+      oracle_weight: Adds this many times vpr's advantage of each turn to those methods.
     """
     if not (path_penalty or path_bonus or oracle_weight):
         return advantages
     lengths, mask = rewards.turn_lengths, rewards.mask
     real = mask[..., None] & (lengths > 0)
-    total = real * (advantages if advantages.ndim == 3 else advantages[..., None])
+    given = advantages.turns if isinstance(advantages, Advantages) else advantages
+    total = real * jnp.atleast_3d(0.0 if given is None else given)
     if path_penalty or path_bonus:
         shaped = (rewards.step <= shaping_steps) | (not shaping_steps)
         episode, path = kernels.path_advantages(
@@ -48,7 +56,7 @@ def add_turn_rewards(
     if oracle_weight:
         marks, batch = rewards.signals["oracle"], (-1, lengths.shape[-1])
         total += oracle_weight * kernels.turn_advantages(marks.reshape(batch), real.reshape(batch)).reshape(real.shape)
-    return total
+    return advantages._replace(turns=total) if isinstance(advantages, Advantages) else total
 
 
 def check_turn_rewards(

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from vpo_jax import Environment, Prompting, Record, Rewards, Setup, UserError, kernels, method
-from vpo_jax.methods.grpo import check_subsets, grpo, subset_size
+from vpo_jax.config.fields import Count, Positive, Whole
+from vpo_jax.methods.grpo import Ddof, check_subsets, grpo, subset_size
 
-Alpha = float | Sequence[float]  # the Dirichlet concentration: one for all objectives, or one for each
+Alpha = Positive | tuple[Positive, ...]  # the Dirichlet concentration: one for all objectives, or one for each
 
 
 def alpha_at(step: jax.Array, alpha: Alpha, final_alpha: Alpha | None, alpha_steps: int) -> jax.Array:
@@ -20,7 +21,9 @@ def alpha_at(step: jax.Array, alpha: Alpha, final_alpha: Alpha | None, alpha_ste
     )
 
 
-def _check_alpha(setup: Setup, *, alpha: Alpha = 1.0, final_alpha: Alpha | None = None) -> None:
+def _check_alpha(setup: Setup, *, alpha: Alpha = 1.0, final_alpha: Alpha | None = None, alpha_steps: Whole = 0) -> None:
+    if (final_alpha is None) != (alpha_steps == 0):
+        raise UserError("A schedule for α needs both final_alpha and alpha_steps. Give both, or neither.")
     for name, count in ("alpha", np.size(alpha)), ("final_alpha", np.size(final_alpha or 1)):
         for record in setup.records if count > 1 else ():
             if len(objectives := [x for x in setup.task.dimensions(record) if x not in setup.task.signals]) != count:
@@ -37,12 +40,21 @@ def vpo(
     *,
     alpha: Alpha = 1.0,
     final_alpha: Alpha | None = None,
-    alpha_steps: int = 0,
-    num_weights: int = 100,
+    alpha_steps: Whole = 0,
+    num_weights: Count = 100,
     sobol: bool = False,
-    ddof: int = 0,
+    ddof: Ddof = 0,
 ) -> jax.Array:
-    """The mean over random weights w of the best candidate's w·r, normalised in the group."""
+    """The mean over random weights w of the best candidate's w·r, normalised in the group.
+
+    Options of VPO and the GRPO family:
+      alpha: The concentration of the Dirichlet distribution that random weights are drawn from: one number, or one for
+        each objective. Under 1, a draw tends to favour a single objective.
+      final_alpha: The value that alpha moves to, over alpha_steps.
+      alpha_steps: The number of steps over which alpha moves, geometrically, to final_alpha.
+      num_weights: How many weight vectors vpo and vpo_pool draw for each group.
+      sobol: Draw those weights from a scrambled Sobol sequence, which has less noise.
+    """
     return kernels.vpo_advantages(
         key,
         rewards.values,
@@ -55,9 +67,16 @@ def vpo(
     )
 
 
-def _check_pool(setup: Setup, *, k: int | None = None, alpha: Alpha = 1.0, final_alpha: Alpha | None = None) -> None:
+def _check_pool(
+    setup: Setup,
+    *,
+    k: Count | None = None,
+    alpha: Alpha = 1.0,
+    final_alpha: Alpha | None = None,
+    alpha_steps: Whole = 0,
+) -> None:
     check_subsets(setup, k=k)
-    _check_alpha(setup, alpha=alpha, final_alpha=final_alpha)
+    _check_alpha(setup, alpha=alpha, final_alpha=final_alpha, alpha_steps=alpha_steps)
 
 
 @method(check=_check_pool, turn_rewards=True)
@@ -65,13 +84,13 @@ def vpo_pool(
     key: jax.Array,
     rewards: Rewards,
     *,
-    k: int | None = None,
+    k: Count | None = None,
     alpha: Alpha = 1.0,
     final_alpha: Alpha | None = None,
-    alpha_steps: int = 0,
-    num_weights: int = 100,
+    alpha_steps: Whole = 0,
+    num_weights: Count = 100,
     sobol: bool = False,
-    ddof: int = 0,
+    ddof: Ddof = 0,
 ) -> jax.Array:
     """The mean over random weights w of each episode's credit for the best w·r among k, normalised in the group."""
     return kernels.pool_advantages(
@@ -94,8 +113,8 @@ def random_w(
     *,
     alpha: Alpha = 1.0,
     final_alpha: Alpha | None = None,
-    alpha_steps: int = 0,
-    ddof: int = 0,
+    alpha_steps: Whole = 0,
+    ddof: Ddof = 0,
 ) -> jax.Array:
     """`grpo` under one random weight vector for each group."""
     now = alpha_at(rewards.step, alpha, final_alpha, alpha_steps)
@@ -121,11 +140,11 @@ def _check_one_turn(setup: Setup, *, alpha: Alpha = 1.0) -> None:
     check_goal(setup, alpha=alpha)
 
 
-goal_cond = method(grpo, prompting=draw_goal, check=_check_one_turn, goal="deployment")
+goal_cond = method(grpo, prompting=draw_goal, check=_check_one_turn, goal="deployment", turn_rewards=False)
 
 
 @method(candidates=3, turn_rewards=True)
-def multi_rlvr(key: jax.Array, rewards: Rewards, *, ddof: int = 0) -> jax.Array:
+def multi_rlvr(key: jax.Array, rewards: Rewards, *, ddof: Ddof = 0) -> jax.Array:
     """The sum of the deployment score over distinct candidates, normalised in the group.
 
     A repeat counts as a missing candidate and both hold the floor, so neither beats an answer that scores under 0.

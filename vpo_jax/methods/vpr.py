@@ -1,16 +1,19 @@
 """VPR (arXiv 2605.10325), which gives each turn of an environment its own reward, and the paper's baselines."""
 
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
 from vpo_jax import Environment, Episode, Group, Problem, Rewards, Setup, Step, UserError, kernels, method
-from vpo_jax.methods.grpo import grpo, warn_of_step_rewards
+from vpo_jax.config.fields import Count
+from vpo_jax.methods.grpo import grpo
 
 _VALUE_ROLLOUTS_AT_ONCE = 1024
 
-outcome = method(grpo, check=warn_of_step_rewards, turn_rewards=True)
+Baseline = Literal["batch", "group"]
+outcome = method(grpo)
 
 
 def environment_of(setup: Setup) -> Environment:
@@ -41,13 +44,21 @@ def _check_oracle(setup: Setup) -> None:
 
 
 @method(check=_check_oracle)
-def vpr(key: jax.Array, rewards: Rewards, *, turn_baseline: str = "batch") -> jax.Array:
-    """The oracle's mark on each action, normalised over the episodes that reach that turn."""
+def vpr(key: jax.Array, rewards: Rewards, *, turn_baseline: Baseline = "batch") -> jax.Array:
+    """The oracle's mark on each action, normalised over the episodes that reach that turn.
+
+    Options of VPR and RLVP:
+      turn_baseline: Whether vpr and mc_pr compare a turn with the whole batch's, or with its own group's.
+    """
     return _by_turn(rewards.signals["oracle"], rewards, turn_baseline)
 
 
-def _sample_with_values(step: Step, *, value_rollouts: int = 100) -> list[Group]:
-    """Gives each turn the signal "value": the share of fresh rollouts from the state before it that succeed."""
+def _sample_with_values(step: Step, *, value_rollouts: Count = 100) -> list[Group]:
+    """Gives each turn the signal "value": the share of fresh rollouts from the state before it that succeed.
+
+    Options of VPR and RLVP:
+      value_rollouts: How many rollouts mc_pr plays from each state to estimate its value.
+    """
     groups = step.sample(step.problems())
     states: dict[tuple[int, int, bytes], Problem] = {}  # Episodes of a group that meet in a state share its value.
     for b, group in enumerate(groups):
@@ -85,7 +96,7 @@ def _check_turns(setup: Setup) -> None:
 
 
 @method(collect=_sample_with_values, check=_check_turns)
-def mc_pr(key: jax.Array, rewards: Rewards, *, turn_baseline: str = "batch") -> jax.Array:
+def mc_pr(key: jax.Array, rewards: Rewards, *, turn_baseline: Baseline = "batch") -> jax.Array:
     """The same for each action's change in the chance of success. After the last turn, the outcome is known."""
     values = rewards.signals["value"]
     following = jnp.roll(values, -1, axis=-1).at[..., -1].set(0)  # 0 past an episode's end

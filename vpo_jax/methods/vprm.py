@@ -17,4 +17,4 @@ def _check(setup: Setup) -> None:
         )
 
 
-vprm = method(grpo, check=_check)
+vprm = method(grpo, check=_check, turn_rewards=False)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 
-from vpo_jax.model import hosts
+from vpo_jax import hosts
 
 # GiB that a program may use, by a word of the device's kind. On a GPU, the commands take nine tenths of the card.
 _MEMORY = {"H100": 71.0, "v2": 7.5, "v4": 30.75, "v5 lite": 15.75, "v5": 95.0, "v6": 31.25, "TPU7": 94.75}

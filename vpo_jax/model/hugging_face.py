@@ -15,20 +15,20 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from vpo_jax import hosts
 from vpo_jax.data.hub import access_problem
 from vpo_jax.errors import UserError
 from vpo_jax.files import read_json, write_bytes
-from vpo_jax.model import hosts
 from vpo_jax.model.decoder import ModelSpec, Params, abstract_params, is_stacked, undivided_axes
 from vpo_jax.model.families import text_config
 from vpo_jax.model.policy import Policy
 from vpo_jax.model.tensors import Piece, pieces, plain_name
 from vpo_jax.types import Tree
 
-TINY_MARKER = "vpo_jax.json"  # in the folder of a tiny policy, which gets short prompts and small problems
+SMALL_TASKS_MARKER = "vpo_jax.json"  # in the folder of a model that is to get short prompts and small problems
 _INDEX = "model.safetensors.index.json"
 _DESCRIPTION = (
-    *("config.json", "generation_config.json", TINY_MARKER, "chat_template.jinja", "tokenizer.json"),
+    *("config.json", "generation_config.json", SMALL_TASKS_MARKER, "chat_template.jinja", "tokenizer.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
     *("vocab.json", "merges.txt", "chat_template.json", "additional_chat_templates/*.jinja"),
 )

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,10 @@ from vpo_jax.model.decoder import Decoder, ModelSpec, Params, abstract_params, b
 from vpo_jax.model.layers import Mixers
 from vpo_jax.model.products import einsum
 from vpo_jax.model.sharding import on, place
+from vpo_jax.model.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +36,10 @@ class Origin:
             raise UserError("This policy has no tokenizer. Take one from `load_policy`, or a trainer's `policy`.")
         return self.folder
 
+    @functools.cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerFast":
+        return load_tokenizer(self.require())
+
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["params"], meta_fields=["spec", "origin"])
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -40,6 +49,11 @@ class Policy:
     spec: ModelSpec
     params: Params
     origin: Origin = Origin()
+
+    @property
+    def tokenizer(self) -> "PreTrainedTokenizerFast":
+        """The model's transformers tokenizer."""
+        return self.origin.tokenizer
 
     def logits(self, token_ids: ArrayLike | Sequence[Sequence[int]]) -> jax.Array:
         """Float32 next-token logits `[B, L, V]` for ids `[B, L]`, padded on the right.

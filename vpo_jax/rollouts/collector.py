@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from vpo_jax.config.plan import Limits
 from vpo_jax.data.messages import Demonstration, is_begun
 from vpo_jax.errors import UserError, warn_once
 from vpo_jax.rollouts.floors import group_of, parted
 from vpo_jax.rollouts.metrics import verdicts
-from vpo_jax.rollouts.problems import Limits
 from vpo_jax.rollouts.scorer import Job, Scorer
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.forms import filled_ids, form_for
@@ -201,7 +201,7 @@ class Collector:
             else:
                 latest = {"role": "user", "content": observation}
                 play.context = self.chat.prompt_ids([*problem.messages[:-1], latest])
-            play.state, play.stop = state, None if self.limits.fits(play.context) else "context"
+            play.state, play.stop = state, None if self.limits.fits(len(play.context)) else "context"
 
     def _floored(self, play: _Play, reply: Reply, failure: Failure) -> Feedback:
         """In place of the task's response to a reply that broke the verifier. `group_of` may lower its rewards."""

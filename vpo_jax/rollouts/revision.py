@@ -24,7 +24,7 @@ def sample_chains(
         live = {}
         for row, chain in enumerate(chains):
             if not chain.unscored and len(chain.turns) == turn and not (last := chain.attempts[-1]).solved:
-                if collector.limits.fits((again := posed(problems[row // size], last)).prompt):
+                if collector.limits.fits(len((again := posed(problems[row // size], last)).prompt)):
                     live[row] = again
                 else:
                     chains[row] = dataclasses.replace(chain, stop="context")

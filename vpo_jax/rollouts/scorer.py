@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 
-from vpo_jax.model import hosts
+from vpo_jax import hosts
 from vpo_jax.tasks.base import ScoresGroups, Task
 from vpo_jax.types import Feedback, Value
 from vpo_jax.verify.pool import DEFAULT_CONCURRENCY, Failure, Lease, VerifierPool

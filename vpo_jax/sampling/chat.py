@@ -11,8 +11,8 @@ import numpy as np
 from vpo_jax.data.messages import ToolResults, is_begun, is_taught
 from vpo_jax.errors import UserError
 from vpo_jax.files import read_json, write_json
+from vpo_jax.model.tokenizer import load_tokenizer, token_bytes
 from vpo_jax.sampling.template import PLACEHOLDER, Ending, Template
-from vpo_jax.sampling.tokenizer import load_tokenizer, token_bytes
 from vpo_jax.sampling.tool_support import TRIAL_TOOLS
 from vpo_jax.tasks.calls import CallFormat
 from vpo_jax.tasks.parsing import split_reasoning

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from vpo_jax.config.plan import Sampling
 from vpo_jax.model.attention import HIDDEN
 from vpo_jax.model.logprobs import Softmax
 from vpo_jax.sampling.padding import power_of_two
-from vpo_jax.sampling.protocol import Sampling
 
 
 @jax.tree_util.register_dataclass

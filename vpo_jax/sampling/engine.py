@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from vpo_jax.config.plan import Sampling
+from vpo_jax.model.decoding_weights import decoding_weights, give_back_memory
 from vpo_jax.model.policy import Policy
 from vpo_jax.sampling.batch import Batch
 from vpo_jax.sampling.chat import Chat
@@ -15,9 +17,8 @@ from vpo_jax.sampling.draw import Distribution, Drawn
 from vpo_jax.sampling.forms import Forms
 from vpo_jax.sampling.layout import STEPS, Layout, free_cache_tokens, lay_out
 from vpo_jax.sampling.padding import coarse_bucket, power_of_two, prompt_bucket
-from vpo_jax.sampling.protocol import Request, Sampling
+from vpo_jax.sampling.protocol import Request
 from vpo_jax.sampling.scheduler import Generation
-from vpo_jax.sampling.weights import decoding_weights, give_back_memory
 from vpo_jax.types import Reply, Tree
 
 _SMALL_BATCH = 32  # rows; a later, smaller batch is padded to this many

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from vpo_jax.config.fields import Checked, Count, NonNegative, Probability, Seed, Whole
+from vpo_jax.config.plan import Sampling
 from vpo_jax.data.messages import as_messages, read_tools
 from vpo_jax.errors import UserError
 from vpo_jax.model.policy import Policy
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.engine import Engine
-from vpo_jax.sampling.protocol import Request, Sampling, replies_to
-from vpo_jax.settings import Checked, Count, NonNegative, Probability, Seed, Whole
+from vpo_jax.sampling.protocol import Request, replies_to
 from vpo_jax.types import Message, Record, Reply
 
 

@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import logging
 
-from vpo_jax.model import backends, hosts
+from vpo_jax import hosts
+from vpo_jax.model import backends, decoding_weights as weights
 from vpo_jax.model.decoder import ModelSpec
 from vpo_jax.model.policy import Policy
 from vpo_jax.model.sharding import bytes_per_device
-from vpo_jax.sampling import cache, weights
+from vpo_jax.sampling import cache
 from vpo_jax.sampling.padding import bucket, coarse_bucket
 
 STEPS = 64  # token steps in one call of the device, at most

@@ -1,27 +1,11 @@
 """What the rest of the package asks of a sampler."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from vpo_jax.types import Reply
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Sampling:
-    """How replies are drawn."""
-
-    temperature: float  # 0 is greedy
-    max_new_tokens: int
-    top_k: int = 0  # 0 for all
-    top_p: float = 1.0
-    confidence: bool = False  # also measure each reply's confidence
-    cache_tokens: int | Literal["auto"] = "auto"  # keys and values held at a time, on each `fsdp` shard
-    few_shapes: bool = False  # pad more, where that costs less than compiling
-    report_every: int = 0  # tokens, at most, between the parts of `results`, for a stream; 0 leaves it to the sampler
-    top_logprobs: int = 0  # also keep this many of the likeliest tokens at each place
 
 
 class Form(NamedTuple):

@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from vpo_jax.client import ENDPOINT_KEY, Client, OutageError, RefusedError, RequestError, key_in
+from vpo_jax.config.plan import Sampling
 from vpo_jax.data.messages import is_begun
 from vpo_jax.errors import UserError, warn_once
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.sampling.protocol import Request, Sampling
+from vpo_jax.sampling.protocol import Request
 from vpo_jax.types import Json, Message, Reply, Value
 
 if TYPE_CHECKING:  # These need an extra.

@@ -17,7 +17,7 @@ import jinja2
 import tokenizers
 
 from vpo_jax.errors import UserError, warn_once
-from vpo_jax.sampling.tokenizer import lacking_characters
+from vpo_jax.model.tokenizer import lacking_characters
 from vpo_jax.sampling.tool_support import TRIAL_TOOLS, ToolSupport
 from vpo_jax.types import Message, Value
 

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Literal
 
+from vpo_jax.config.evaluation import EvalSettings
+from vpo_jax.config.fields import Count, Location
 from vpo_jax.errors import UserError
-from vpo_jax.run.config import TestbedSettings
-from vpo_jax.settings import Count, Location
 
 Strategy = Literal["best_of_n", "revise", "mcts", "ab_mcts", "evolve"]
 
@@ -13,7 +13,7 @@ _OWN_SETTINGS = {"width": "best_of_n", "branching": "mcts", "evolutions": "evolv
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SearchConfig(TestbedSettings):
+class SearchConfig(EvalSettings):
     """A search, with a run or any model. With `run`, what is None is taken from the run.
 
     Search:

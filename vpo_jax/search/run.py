@@ -7,22 +7,21 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from vpo_jax.config.fields import Location
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import by_prompt, problem_checksum, read_candidates
+from vpo_jax.evaluation.evaluate import Evaluation, save_evaluation
 from vpo_jax.evaluation.metrics import average
+from vpo_jax.evaluation.plan import EvalPlan
 from vpo_jax.evaluation.replies import Replies
+from vpo_jax.evaluation.task_options import label_options
 from vpo_jax.files import differences, read_json
-from vpo_jax.run.evaluate import Evaluation, save_evaluation
-from vpo_jax.run.plan import part
-from vpo_jax.run.progress import progress_bar
-from vpo_jax.run.task_options import label_options
-from vpo_jax.run.testbed import Testbed
+from vpo_jax.progress_bar import progress_bar
 from vpo_jax.search import curves, strategies
 from vpo_jax.search.config import SearchConfig
 from vpo_jax.search.evolve import check_evolution, evolutions
 from vpo_jax.search.rules import RULES
 from vpo_jax.search.searcher import ProblemSearch, Searcher, SearchPlan
-from vpo_jax.settings import Location
 from vpo_jax.tasks.base import SingleTurnTask, Task
 from vpo_jax.types import Problem, Record
 
@@ -39,20 +38,22 @@ def run_search(config: SearchConfig) -> Evaluation:
     The metrics are `solved@k`, `score@k`, `reached@k`, `tokens@k` and `tries@k`, for k = 1, 2, 4, … and the budget.
     """
     folder = f"search/{config.strategy}-{config.stop}"
-    testbed = Testbed.open(config, inside_run=folder, select=functools.partial(_select, config))
+    evaluation = EvalPlan.open(config, inside_run=folder, select=functools.partial(_select, config))
     own = {name: getattr(config, name) for name in ("strategy", "stop", "width", "branching", "unsolved_in")}
-    label = testbed.label | {"budget": config.budget}
+    label = evaluation.label | {"budget": config.budget}
     label |= {"search": {name: value for name, value in own.items() if value is not None}}
-    rule, task, independent = RULES[config.stop], testbed.task, config.strategy == "best_of_n"
-    sampling = dataclasses.replace(testbed.sampling, confidence=rule.needs_confidence)
-    testbed = dataclasses.replace(testbed, label=label, sampling=sampling)
+    rule, task, independent = RULES[config.stop], evaluation.task, config.strategy == "best_of_n"
+    sampling = dataclasses.replace(evaluation.sampling, confidence=rule.needs_confidence)
+    evaluation = dataclasses.replace(evaluation, label=label, sampling=sampling)
     width = (config.width or config.budget) if independent else 1
-    plan = part(SearchPlan, vars(config), width=width, candidates=testbed.tests.candidates)
+    plan = SearchPlan(
+        stop=config.stop, budget=config.budget, width=width, candidates=evaluation.tests.candidates, seed=config.seed
+    )
 
-    testbed.claim()
+    evaluation.claim()
     searches: list[ProblemSearch] = []
     with (
-        testbed.load(review=config.stop == "public" or not independent) as (collector, problems),
+        evaluation.load(review=config.stop == "public" or not independent) as (collector, problems),
         progress_bar(config.strategy, len(problems) * config.budget, unit="candidate") as advance,
     ):
         searcher = Searcher(plan, collector, advance)
@@ -71,7 +72,7 @@ def run_search(config: SearchConfig) -> Evaluation:
     (replies := _count(searches, plan.candidates)).warn()
     sizes = [len(search.tries) for search in searches]
     result = Evaluation(*average(measured, config.seed), len(scored), (min(sizes), max(sizes)), rows, replies=replies)
-    save_evaluation(testbed.out, rows, result, label | {"problems": [problem.index for problem in problems]})
+    save_evaluation(evaluation.out, rows, result, label | {"problems": [problem.index for problem in problems]})
     return result
 
 

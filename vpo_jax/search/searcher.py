@@ -164,6 +164,6 @@ class Searcher:
         return {place: group.episodes[0] for place, group in zip(asked, answers, strict=True)}
 
     def _fits(self, problem: Problem, kind: str) -> bool:
-        fits = self._collector.limits.fits(problem.prompt)
+        fits = self._collector.limits.fits(len(problem.prompt))
         self.too_long[kind] += not fits
         return fits

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from vpo_jax.config.plan import Sampling
 from vpo_jax.errors import UserError
 from vpo_jax.model.policy import Policy
 from vpo_jax.rollouts.problems import asking_for
@@ -15,7 +16,7 @@ from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.engine import Engine
 from vpo_jax.sampling.forms import form_for
 from vpo_jax.sampling.padding import bucket
-from vpo_jax.sampling.protocol import Form, Request, Sampling
+from vpo_jax.sampling.protocol import Form, Request
 from vpo_jax.serving.protocol import MAX_TOP_LOGPROBS, Answer, ChatRequest, Completion, RefusalError
 from vpo_jax.serving.reader import Reading, ReplyReader
 from vpo_jax.tasks.base import SingleTurnTask, Task, blank_answers

@@ -3,15 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 
+from vpo_jax.config.evaluation import ServeConfig
+from vpo_jax.config.plan import Sampling
 from vpo_jax.errors import UserError, import_extra
-from vpo_jax.run import presets, tiny
-from vpo_jax.run.plan import fill, part
-from vpo_jax.run.testbed import inherit, on_this_machine
+from vpo_jax.evaluation.plan import LocalModel, inherit, temperature_of
+from vpo_jax.rollouts.problems import chat_limit, reply_tokens
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.sampling.protocol import Sampling
-from vpo_jax.serving.config import ServeConfig
-from vpo_jax.tasks.base import SingleTurnTask, Task
-from vpo_jax.types import Record
+from vpo_jax.store.loading import ModelSource, takes_small_tasks
+from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.tasks.registry import open_task
 
 
 @contextlib.contextmanager
@@ -22,31 +22,37 @@ def serve(config: ServeConfig) -> Iterator[str]:
     from vpo_jax.serving import endpoint
     from vpo_jax.serving.backend import PolicyBackend, Serving
 
-    values, _ = inherit(vars(config))
-    task = _task(values)
-    if task and values["candidates"] > 1 and not isinstance(task, SingleTurnTask):
-        if config.candidates:
-            raise UserError(f"Task {task.name!r} takes one action a turn. Leave out --candidates.")
-        values = {**values, "candidates": 1}  # The run's were attempts, which are the client's to ask for.
+    asked, (config, _) = config.candidates, inherit(config)
+    name, candidates = config.model or "", config.candidates or 1
     with endpoint.listen(config.host, config.port) as listener:
-        source = presets.find_source(values["model"], config.step)
-        values, model = on_this_machine(values, source)
-        values["max_context_tokens"] = presets.chat_limit(values, presets.context_of(source))
-        temperature = presets.preset(presets.is_tiny(model.model))["eval_temperature"]
-        values = fill(values, max_new_tokens=presets.reply_tokens(values["candidates"]), temperature=temperature)
-        if source is None:
-            assert task is not None
-            source = tiny.make_model(task, config.seed)
-        chat = Chat.load(source.folder, thinking=model.thinking)
-        backend = PolicyBackend(part(Serving, values), part(Sampling, values), source.load(model), chat, task)
-        name, limit = values["model"], config.max_request_bytes
-        with endpoint.serving(listener, backend, name=name, max_request_bytes=limit) as url, backend:
+        source, small, task = ModelSource.find(name, config.step), takes_small_tasks(name), None
+        if candidates > 1 or not source.exists:
+            if config.task is None:
+                raise UserError("The tiny policy, and a reply with several answers, depend on the task. Pass --task.")
+            task = open_task(config.task, config.task_options, small=small)
+        if task and candidates > 1 and not isinstance(task, SingleTurnTask):
+            if asked:
+                raise UserError(f"Task {task.name!r} takes one action a turn. Leave out --candidates.")
+            candidates = 1  # The run's were attempts, which are the client's to ask for.
+        model = LocalModel.of(source, config)
+        serving = Serving(
+            seed=config.seed,
+            candidates=candidates,
+            free_form=bool(config.free_form),
+            max_context_tokens=chat_limit(config.max_context_tokens, source.architecture.context),
+            max_choices=config.max_choices,
+            max_waiting=config.max_waiting,
+        )
+        sampling = Sampling(
+            temperature=temperature_of(config, small),
+            max_new_tokens=config.max_new_tokens or reply_tokens(candidates),
+            cache_tokens=model.machine.cache_tokens,
+        )
+        model = model.made_for(task, 1, config.seed) if task else model
+        chat = Chat.load(model.source.folder, thinking=model.thinking)
+        backend = PolicyBackend(serving, sampling, model.load(), chat, task)
+        with (
+            endpoint.serving(listener, backend, name=str(name), max_request_bytes=config.max_request_bytes) as url,
+            backend,
+        ):
             yield url
-
-
-def _task(values: Record) -> Task | None:
-    if values["candidates"] == 1 and values["model"] != presets.TINY:
-        return None
-    if values["task"] is None:
-        raise UserError("The tiny policy, and a reply with several answers, depend on the task. Pass --task.")
-    return presets.task_for(values["model"], values["task"], values["task_options"])

@@ -15,7 +15,7 @@ from typing import ClassVar, NamedTuple
 
 from vpo_jax.data.fields import own_tools
 from vpo_jax.data.messages import as_messages, with_request
-from vpo_jax.errors import UserError
+from vpo_jax.errors import NoVerdictError, UserError
 from vpo_jax.tasks import revision
 from vpo_jax.tasks.parsing import after_reasoning, last_element
 from vpo_jax.types import Candidate, Feedback, Message, Prompting, Record, Review, Split, Value
@@ -39,10 +39,6 @@ def draw_distinct(
         if record and (problem := "".join(record[key])) not in found and in_split(problem, split, one_in):
             found[problem], misses = record, 0
     return list(found.values())
-
-
-class NoVerdictError(Exception):
-    """An outage, or a reward of None or NaN, leaves a reply unscored. Any other error gives it the floors."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

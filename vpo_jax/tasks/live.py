@@ -15,8 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import ClassVar, NamedTuple, Self, TypeVar, cast
 
-from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import NoVerdictError
+from vpo_jax.errors import NoVerdictError, UserError
 from vpo_jax.tasks.environment import Environment
 from vpo_jax.types import Feedback, Message, Prompting, Record, Value
 

@@ -10,44 +10,44 @@ import types
 import typing
 from typing import Literal, NamedTuple
 
+from vpo_jax.config.fields import Options
 from vpo_jax.credentials import without_secrets
 from vpo_jax.data.fields import convert
 from vpo_jax.errors import FieldError, UserError, check_choice
-from vpo_jax.settings import Options
 from vpo_jax.tasks.base import Task
 from vpo_jax.types import Json, Value
 from vpo_jax.user_file import LABEL, UserFile, name_of, split_reference
 
 # Imported on use, so that no task pays for another's dependencies.
 TASKS = {
-    "maze": "vpo_jax.tasks.builtin.vpo.maze:Maze",
-    "maze_hard": "vpo_jax.tasks.builtin.vpo.maze_hard:HardMaze",
-    "courier": "vpo_jax.tasks.builtin.vpo.courier:Courier",
-    "musique": "vpo_jax.tasks.builtin.vpo.musique:Musique",
-    "protoqa": "vpo_jax.tasks.builtin.vpo.protoqa:ProtoQA",
-    "eureqa": "vpo_jax.tasks.builtin.vpo.eureqa:Eureqa",
-    "tool": "vpo_jax.tasks.builtin.vpo.tool:Tool",
-    "code": "vpo_jax.tasks.builtin.vpo.code:Code",
-    "math": "vpo_jax.tasks.builtin.reves.math:Math",
-    "choice": "vpo_jax.tasks.builtin.choice:Choice",
-    "preference": "vpo_jax.tasks.builtin.vpo.preference:Preference",
+    "maze": "vpo_jax.zoo.tasks.vpo.maze:Maze",
+    "maze_hard": "vpo_jax.zoo.tasks.vpo.maze_hard:HardMaze",
+    "courier": "vpo_jax.zoo.tasks.vpo.courier:Courier",
+    "musique": "vpo_jax.zoo.tasks.vpo.musique:Musique",
+    "protoqa": "vpo_jax.zoo.tasks.vpo.protoqa:ProtoQA",
+    "eureqa": "vpo_jax.zoo.tasks.vpo.eureqa:Eureqa",
+    "tool": "vpo_jax.zoo.tasks.vpo.tool:Tool",
+    "code": "vpo_jax.zoo.tasks.vpo.code:Code",
+    "math": "vpo_jax.zoo.tasks.reves.math:Math",
+    "choice": "vpo_jax.zoo.tasks.choice:Choice",
+    "preference": "vpo_jax.zoo.tasks.vpo.preference:Preference",
     "chat": "vpo_jax.tasks.adapters.chats:Chats",
-    "judge": "vpo_jax.tasks.builtin.judge.answers:Judge",
-    "judge_turns": "vpo_jax.tasks.builtin.judge.turns:JudgedTurns",
-    "fileops": "vpo_jax.tasks.builtin.rlvp.fileops:FileOps",
-    "csops": "vpo_jax.tasks.builtin.rlvp.csops:CsOps",
-    "tictactoe": "vpo_jax.tasks.builtin.vpr.tictactoe:TicTacToe",
-    "sudoku": "vpo_jax.tasks.builtin.vpr.sudoku:Sudoku",
-    "minesweeper": "vpo_jax.tasks.builtin.vpr.minesweeper:Minesweeper",
-    "rob": "vpo_jax.tasks.builtin.vprm.rob:RiskOfBias",
-    "n_queens": "vpo_jax.tasks.builtin.reves.n_queens:NQueens",
-    "mini_sudoku": "vpo_jax.tasks.builtin.reves.mini_sudoku:MiniSudoku",
-    "circle_packing": "vpo_jax.tasks.builtin.reves.circle_packing:CirclePacking",
-    "terminal": "vpo_jax.tasks.builtin.terminal.task:Terminal",
-    "reasoning_gym": "vpo_jax.tasks.builtin.suites.reasoning_gym:ReasoningGym",
-    "textarena": "vpo_jax.tasks.builtin.suites.textarena:TextArena",
-    "textworld": "vpo_jax.tasks.builtin.suites.textworld:TextWorld",
-    "gym": "vpo_jax.tasks.builtin.suites.gym:Gym",
+    "judge": "vpo_jax.zoo.tasks.judge.answers:Judge",
+    "judge_turns": "vpo_jax.zoo.tasks.judge.turns:JudgedTurns",
+    "fileops": "vpo_jax.zoo.tasks.rlvp.fileops:FileOps",
+    "csops": "vpo_jax.zoo.tasks.rlvp.csops:CsOps",
+    "tictactoe": "vpo_jax.zoo.tasks.vpr.tictactoe:TicTacToe",
+    "sudoku": "vpo_jax.zoo.tasks.vpr.sudoku:Sudoku",
+    "minesweeper": "vpo_jax.zoo.tasks.vpr.minesweeper:Minesweeper",
+    "rob": "vpo_jax.zoo.tasks.vprm.rob:RiskOfBias",
+    "n_queens": "vpo_jax.zoo.tasks.reves.n_queens:NQueens",
+    "mini_sudoku": "vpo_jax.zoo.tasks.reves.mini_sudoku:MiniSudoku",
+    "circle_packing": "vpo_jax.zoo.tasks.reves.circle_packing:CirclePacking",
+    "terminal": "vpo_jax.zoo.tasks.terminal.task:Terminal",
+    "reasoning_gym": "vpo_jax.zoo.tasks.suites.reasoning_gym:ReasoningGym",
+    "textarena": "vpo_jax.zoo.tasks.suites.textarena:TextArena",
+    "textworld": "vpo_jax.zoo.tasks.suites.textworld:TextWorld",
+    "gym": "vpo_jax.zoo.tasks.suites.gym:Gym",
 }
 
 

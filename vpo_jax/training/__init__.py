@@ -1,1 +1,1 @@
-"""One training step: from episodes to advantages, batches and the update."""
+"""The trainer: planning a run, its step, batching and the learner."""

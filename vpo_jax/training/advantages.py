@@ -1,18 +1,21 @@
 """From a step's episodes to the `Rewards` that an estimator reads, and through it to advantages."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
 
-from vpo_jax.errors import UserError
 from vpo_jax.methods.base import Method
 from vpo_jax.methods.step import Setup
 from vpo_jax.rollouts.attempts import attempts_of
 from vpo_jax.rollouts.problems import objectives_of
 from vpo_jax.tasks.base import SingleTurnTask
-from vpo_jax.types import Episode, Feedback, Group, Problem, Prompting, Reply, Rewards, Tree, Turn
+from vpo_jax.training.credit import arrays_of, as_advantages, check_shapes
+from vpo_jax.training.mixture import positions_of
+from vpo_jax.training.planning import Part
+from vpo_jax.types import Advantages, Episode, Feedback, Group, Problem, Prompting, Reply, Rewards, Tree, Turn
 from vpo_jax.user_file import explained
 
 
@@ -75,31 +78,64 @@ def _actions(attempt: Episode) -> str | None:
     return repr(actions) if actions and not attempt.failed else None
 
 
-def compile_estimator(estimator: Callable[..., jax.Array], setup: Setup) -> Callable[[Rewards], jax.Array]:
-    """The estimator as a function of the rewards alone. Its key derives from the seed and the step."""
+class Estimator:
+    """Each part's method as a compiled function of its rewards. Its key derives from the seed and the step."""
 
+    def __init__(self, parts: Mapping[str, Part]) -> None:
+        self._parts = parts
+        self._compiled = {name: _compiled(part.method, part.setup) for name, part in parts.items()}
+        self.padded_turns = [most_turns(part.setup) for part in parts.values()]
+
+    def rewards(self, groups: Sequence[Group], step: int) -> Rewards:
+        setups = [self._parts[name].setup for name in positions_of(groups, self._parts)]
+        prompts = sum(setup.prompts_per_step for setup in setups)
+        return gather_rewards(groups, dataclasses.replace(max(setups, key=most_turns), prompts_per_step=prompts), step)
+
+    def advantages(self, groups: Sequence[Group], step: int) -> np.ndarray | Advantages:
+        """On the host, with each part's rows in their groups' positions. Masked episodes and padding hold 0."""
+        size = len(groups), max((len(group.episodes) for group in groups), default=0)
+        levels: Tree = {}
+        metrics, plain = dict[str, Tree](), True
+        for name, own in positions_of(groups, self._parts).items():
+            rewards = self.rewards([groups[position] for position in own], step)
+            plain &= not isinstance(result := self._compiled[name](rewards), Advantages)
+            for level, values in arrays_of(result := as_advantages(result)).items():
+                values = np.where(rewards.mask.T, np.asarray(values, np.float32).T, 0).T[: len(own)]
+                whole = levels.get(level, np.zeros((*size, *values.shape[2:]), np.float32))
+                levels[level] = whole = _padded(whole, values.shape)
+                whole[own] = _padded(values, (len(own), *whole.shape[1:]))
+            metrics |= {f"{name}/" * bool(name) + x: value for x, value in jax.device_get(result.metrics or {}).items()}
+        if not plain:
+            return Advantages(**levels, metrics=metrics)
+        episodes = levels.get("episodes", np.zeros(size, np.float32))
+        return np.asarray(levels["turns"] + episodes[..., None] if "turns" in levels else episodes)
+
+    def check(self) -> None:
+        """Traces each estimator on made-up episodes, unless its method collects its own, whose form is not known."""
+        for name, (_, setup, method, _) in self._parts.items():
+            if method.collect is not Method.collect:
+                continue
+            task, ids, prompting = setup.task, np.zeros(1, np.int32), Prompting(setup.candidates)
+            names, weights, floors = objectives_of(task, record := setup.records[0])
+            problem = Problem(0, record, prompting, [], ids, None, names, weights, floors)
+            rewards, signals = np.zeros((setup.candidates, len(names))), dict.fromkeys(task.signals, 0.0)
+            episode = Episode((Turn(ids, Reply("", ids, ids, "stop"), rewards, Feedback(()), signals),), "done")
+            groups = [Group(problem, (episode,) * setup.group_size)]
+            jax.eval_shape(self._compiled[name], gather_rewards(groups, setup, 1))
+
+
+def _compiled(method: Method, setup: Setup) -> Callable[[Rewards], Tree]:
     @jax.jit
-    def estimate(rewards: Rewards) -> jax.Array:
+    def estimate(rewards: Rewards) -> Tree:
         with explained(f"The estimator of {setup.method}"):
-            advantages = estimator(jax.random.fold_in(jax.random.key(setup.seed), rewards.step), rewards)
-        if (shape := getattr(advantages, "shape", advantages)) not in (rewards.mask.shape, rewards.turn_lengths.shape):
-            raise UserError(
-                f"The estimator of {setup.method} must return an array of shape [B, G] = {rewards.mask.shape}, "
-                f"or [B, G, T] = {rewards.turn_lengths.shape} for turns, not {shape}."
-            )
-        return advantages
+            result = method.estimator(jax.random.fold_in(jax.random.key(setup.seed), rewards.step), rewards)
+            (problems, size, turns), answers = rewards.turn_lengths.shape, rewards.values.shape[2]
+            check_shapes(as_advantages(result), (problems, size), turns=[turns], answers=[answers], tokens=range(2**31))
+        return result
 
     return estimate
 
 
-def check_estimator(method: Method, setup: Setup) -> None:
-    """Traces the estimator on made-up episodes, unless the method collects its own, whose form is not known yet."""
-    if method.collect is not Method.collect:
-        return
-    task, ids, prompting = setup.task, np.zeros(1, np.int32), Prompting(setup.candidates)
-    names, weights, floors = objectives_of(task, record := setup.records[0])
-    problem = Problem(0, record, prompting, [], ids, None, names, weights, floors)
-    rewards, signals = np.zeros((setup.candidates, len(names))), dict.fromkeys(task.signals, 0.0)
-    episode = Episode((Turn(ids, Reply("", ids, ids, "stop"), rewards, Feedback(()), signals),), "done")
-    groups = [Group(problem, (episode,) * setup.group_size)]
-    jax.eval_shape(compile_estimator(method.estimator, setup), gather_rewards(groups, setup, 1))
+def _padded(values: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """With zeros, to at least this shape."""
+    return np.pad(values, [(0, max(wanted - length, 0)) for wanted, length in zip(shape, values.shape, strict=True)])

@@ -2,35 +2,20 @@
 
 import dataclasses
 import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from vpo_jax import kernels
+from vpo_jax.config.plan import Batching
 from vpo_jax.model.logprobs import Prompts
 from vpo_jax.sampling.padding import bucket, pad_prompts, power_of_two, prompt_bucket
-from vpo_jax.types import Episode, Group, Tree
+from vpo_jax.training.credit import by_token
+from vpo_jax.types import Advantages, Episode, Group, Tree
 
-_WORTH_UNPADDING = 0.85  # of a micro-batch's places, at most, remain
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Batching:
-    """How a step's episodes are weighted and cut up."""
-
-    prompts_per_step: int
-    group_size: int
-    max_new_tokens: int
-    minibatch_prompts: int
-    passes: int
-    average: str
-    mask_truncated: bool
-    micro_batch_tokens: int  # on an `fsdp` shard
-    few_shapes: bool  # pad chats coarsely, where that costs less than compiling
-    compact: bool = False  # merge equal rows and take out padding, at the price of more shapes to compile
+_WORTH_UNPADDING = 0.85  # of a micro-batch's positions, at most, remain
 
 
 class Batch(NamedTuple):
@@ -46,6 +31,7 @@ class Batch(NamedTuple):
     own_logprobs: jax.Array | None = None  # [B, G, L]: the trainer's before the step; None if no update came since
     routes: jax.Array | None = None  # [B, G, L, layers]: the sampler's, in a mixture of experts; 0 where unknown
     targets: jax.Array | None = None  # [B, G, L]: the tokens that are scored, if not all are the ones that are fed
+    teacher_logprobs: jax.Array | None = None  # [B, G, L], if the loss reads them
 
 
 @dataclasses.dataclass
@@ -61,27 +47,33 @@ class Row:
     routes: np.ndarray | None = None
     own_logprobs: np.ndarray | None = None
     targets: np.ndarray | None = None  # like the batch's
+    teacher_logprobs: np.ndarray | None = None
+
+    @property
+    def scored_tokens(self) -> np.ndarray:
+        return self.tokens if self.targets is None else self.targets
 
 
-def minibatches(groups: Sequence[Group], advantages: np.ndarray, batching: Batching) -> list[list[Row]]:
-    """The rows of each of a step's updates, from advantages `[B, G]` or `[B, G, T]`."""
-    parts = [
-        slice(start, start + batching.minibatch_prompts) for start in range(0, len(groups), batching.minibatch_prompts)
-    ]
-    return [_weighted_rows(groups[part], advantages[part], batching) for part in parts] * batching.passes
+def minibatches(groups: Sequence[Group], advantages: Advantages, batching: Batching) -> list[list[Row]]:
+    """The rows of each of a step's updates."""
+    numbered, size = list(enumerate(groups)), batching.minibatch_prompts
+    updates = [_weighted_rows(numbered[i : i + size], advantages, batching) for i in range(0, len(groups), size)]
+    return updates * batching.passes
 
 
-def _weighted_rows(groups: Sequence[Group], advantages: np.ndarray, batching: Batching) -> list[Row]:
-    episodes = [(x, advantages[b, g]) for b, group in enumerate(groups) for g, x in enumerate(group.episodes)]
-    lengths = np.array(
-        [0 if x.unscored or (batching.mask_truncated and x.truncated) else x.length for x, _ in episodes]
-    )
+def is_trained(episode: Episode, batching: Batching) -> bool:
+    return not (episode.unscored or (batching.mask_truncated and episode.truncated))
+
+
+def _weighted_rows(groups: Sequence[tuple[int, Group]], advantages: Advantages, batching: Batching) -> list[Row]:
+    episodes = [(episode, b, g) for b, group in groups for g, episode in enumerate(group.episodes)]
+    lengths = np.array([episode.length * is_trained(episode, batching) for episode, _, _ in episodes])
     written = np.arange(power_of_two(max(int(lengths.max()), batching.max_new_tokens))) < lengths[:, None]
     weights = np.asarray(kernels.loss_weights(written, average=batching.average, max_length=batching.max_new_tokens))
     rows = [
         row
-        for (episode, own), weight in zip(episodes, weights[:, 0], strict=True)
-        for row in (episode_rows(episode, own, weight) if weight else ())
+        for (episode, b, g), weight in zip(episodes, weights[:, 0], strict=True)
+        for row in (episode_rows(episode, by_token(episode, advantages, b, g), weight) if weight else ())
     ]
     return _merged(rows) if batching.compact else rows
 
@@ -90,7 +82,7 @@ def _merged(rows: Sequence[Row]) -> list[Row]:
     """Rows that differ only in their weights become one. The update sums, so it gets the same from fewer tokens."""
     distinct, by_text = list[Row](), dict[tuple[bytes, ...], list[Row]]()
     for row in rows:
-        parts = row.prompt, row.tokens, _targets(row), row.weights != 0, np.array(row.scripted)
+        parts = row.prompt, row.tokens, row.scored_tokens, row.weights != 0, np.array(row.scripted)
         alike = by_text.setdefault(tuple(x.tobytes() for x in parts), [])
         if first := next((other for other in alike if _trains_alike(other, row)), None):
             first.weights = first.weights + row.weights
@@ -106,14 +98,14 @@ def _trains_alike(one: Row, other: Row) -> bool:
     return same_advantages and np.allclose(one.old_logprobs, other.old_logprobs, rtol=0, atol=1e-4)
 
 
-def episode_rows(episode: Episode, advantages: np.ndarray, weight: float) -> list[Row]:
-    """Turns merge into one row while each context extends the last. A turn's advantage lands on its own tokens."""
+def episode_rows(episode: Episode, advantages: Sequence[np.ndarray] = (), weight: float = 1.0) -> list[Row]:
+    """Turns merge into one row while each context extends the last. `advantages` are for each turn's tokens."""
     rows: list[Row] = []
     so_far = np.zeros(0, np.int32)
     for t, turn in enumerate(episode.turns):
         tokens, drawn = turn.reply.token_ids, turn.reply.drawn
-        ones = np.ones(len(tokens), np.float32) if drawn is None else (drawn >= 0).astype(np.float32)
-        own = ones * (advantages[t] if advantages.ndim else advantages)
+        ones = turn.reply.sampled.astype(np.float32)
+        own = advantages[t] if advantages else 0 * ones
         new = Row(turn.context, episode.scripted, tokens, turn.reply.logprobs, own, ones * weight, turn.reply.routes)
         new.targets = None if drawn is None else np.where(drawn >= 0, drawn, tokens)
         if rows and drawn is None and rows[-1].targets is None and np.array_equal(turn.context[: len(so_far)], so_far):
@@ -131,15 +123,11 @@ def episode_rows(episode: Episode, advantages: np.ndarray, weight: float) -> lis
     return rows
 
 
-def pack(rows: Sequence[Row], batching: Batching, shards: int) -> Iterator[tuple[Batch, int]]:
-    """Micro-batches of a few shapes, on the host, each with the places that its continuations need end to end."""
-    return ((batch, packed) for batch, packed, _ in pack_with_rows(rows, batching, shards))
+def pack(rows: Sequence[Row], batching: Batching, shards: int) -> Iterator[tuple[Batch, int, list[list[Row]]]]:
+    """Micro-batches of a few shapes, on the host.
 
-
-def pack_with_rows(
-    rows: Sequence[Row], batching: Batching, shards: int
-) -> Iterator[tuple[Batch, int, list[list[Row]]]]:
-    """The same, each with its rows as they lie along its first two axes."""
+    Each comes with the positions that its continuations need end to end, and with its rows as they lie in it.
+    """
     sizes = functools.partial(_sizes, few_shapes=batching.few_shapes)
     pieces = sorted(_pieces(rows, batching), key=lambda piece: sizes([piece]), reverse=True)
     prompts = min(batching.prompts_per_step, batching.minibatch_prompts)
@@ -154,8 +142,8 @@ def pack_with_rows(
         pieces = pieces[size:]
 
 
-def kept_places(batch: Batch, packed: int, shards: int) -> int | None:
-    """The places that a shard's continuations need without padding, if that saves enough to be worth a shape."""
+def kept_positions(batch: Batch, packed: int, shards: int) -> int | None:
+    """The positions that a shard's continuations need without padding, if that saves enough to be worth a shape."""
     rows, prompt = batch.prompts.tokens.shape
     kept, rows = bucket(int(batch.lengths.reshape(shards, -1).sum(1).max())), rows // shards
     return kept if rows * prompt + kept <= _WORTH_UNPADDING * rows * (prompt + packed) else None
@@ -175,9 +163,9 @@ def _pieces(rows: Sequence[Row], batching: Batching) -> list[list[Row]]:
 
 
 def _sizes(pieces: Sequence[list[Row]], few_shapes: bool) -> tuple[int, int]:
-    """The places that these pieces need for a prompt, and for its continuations."""
-    places = bucket(max(sum(len(row.tokens) for row in piece) for piece in pieces))
-    return max(prompt_bucket(piece[0].prompt) for piece in pieces), power_of_two(places) if few_shapes else places
+    """The positions that these pieces need for a prompt, and for its continuations."""
+    positions = bucket(max(sum(len(row.tokens) for row in piece) for piece in pieces))
+    return max(prompt_bucket(piece[0].prompt) for piece in pieces), power_of_two(positions) if few_shapes else positions
 
 
 def _batch(pieces: Sequence[list[Row]], size: int, batching: Batching) -> Batch:
@@ -193,21 +181,17 @@ def _batch(pieces: Sequence[list[Row]], size: int, batching: Batching) -> Batch:
             tokens[real], lengths[b, g], scripted[b, g] = row.tokens, len(row.tokens), row.scripted
             old_logprobs[real], advantages[real], weights[real] = row.old_logprobs, row.advantages, row.weights
     batch = Batch(pad_prompts([piece[0].prompt for piece in pieces], size), *arrays)
-    fields = {name: operator.attrgetter(name) for name in ("own_logprobs", "routes")}
-    swapped = {"targets": _targets} if any(row.targets is not None for piece in pieces for row in piece) else {}
+    fields = {name: name for name in ("own_logprobs", "routes", "teacher_logprobs")}
+    swapped = {"targets": "scored_tokens"} if any(row.targets is not None for piece in pieces for row in piece) else {}
     return batch._replace(**{name: _optional(pieces, of, shape) for name, of in (fields | swapped).items()})
 
 
-def _targets(row: Row) -> np.ndarray:
-    return row.tokens if row.targets is None else row.targets
-
-
-def _optional(pieces: Sequence[list[Row]], field: Callable[[Row], Tree], shape: tuple[int, ...]) -> Tree:
+def _optional(pieces: Sequence[list[Row]], field: str, shape: tuple[int, ...]) -> Tree:
     """A field that rows may lack: 0 for those that do, and None if all do."""
     result = None
     for b, piece in enumerate(pieces):
         for g, row in enumerate(piece):
-            if (own := field(row)) is not None:
+            if (own := getattr(row, field)) is not None:
                 result = np.zeros(shape + own.shape[1:], own.dtype) if result is None else result
                 result[b, g, : len(own)] = own
     return result

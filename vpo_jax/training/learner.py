@@ -1,32 +1,54 @@
-"""The weights that are trained, and how a mini-batch of rows changes them."""
+"""The weights that are trained, and how a step's mini-batches of rows change them."""
 
+import collections
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vpo_jax.config.plan import Batching
 from vpo_jax.errors import UserError
 from vpo_jax.model.decoder import Params, used_as
 from vpo_jax.model.logprobs import Softmax
 from vpo_jax.model.policy import Policy, without_adapters
 from vpo_jax.model.sharding import on, place
 from vpo_jax.training import update
-from vpo_jax.training.batching import Batching, Row, kept_places, pack, pack_with_rows
+from vpo_jax.training.batching import Row, episode_rows, is_trained, kept_positions, pack
 from vpo_jax.training.losses import Loss
 from vpo_jax.training.optimizer import Optimizer
-from vpo_jax.types import Tree
+from vpo_jax.types import Group, Json, Tokens, Tree
+
+
+class Learned(NamedTuple):
+    """What came of a step's updates."""
+
+    applied: int  # how many changed the weights
+    metrics: Json
+    own_metrics: dict[str, float]  # those of a user's loss
 
 
 class Learner:
-    """Owns the policy, whose buffers each update reuses, with its optimizer state and the KL reference."""
+    """Owns the policy, whose buffers each update reuses, with its optimizer state, the KL reference and any teacher."""
 
-    def __init__(self, policy: Policy, softmax: Softmax, loss: Loss, optimizer: Optimizer, batching: Batching) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        softmax: Softmax,
+        loss: Loss,
+        optimizer: Optimizer,
+        batching: Batching,
+        teacher: Policy | None = None,
+        teacher_coef: float = 1.0,
+    ) -> None:
         self.policy, self.reference = policy, _starting_policy(policy) if loss.reads_reference else None
         self._softmax, self._loss, self._optimizer, self._batching = softmax, loss, optimizer, batching
+        self._teacher, self._teacher_coef = teacher, teacher_coef
         self.updates = 0  # that have begun to change the weights
         self._optimizer_state = optimizer.init(update.trainable(policy))
         # The compiler may lay a result out otherwise, and a resumed run would then compute in another order.
@@ -42,37 +64,38 @@ class Learner:
         self.policy = dataclasses.replace(self.policy, params=self.policy.params | state["params"])
         self._optimizer_state = state["optimizer"]
 
-    def train(self, minibatches: Sequence[Sequence[Row]], rate: float | None) -> list[dict[str, float]]:
-        """A step's updates, one for each mini-batch. Returns their metrics."""
+    def restore(self, read: Callable[[dict[str, Tree]], dict[str, Tree]]) -> None:
+        """`read` takes a state for its shapes. The present one is freed first, since two may not fit."""
+        for array in jax.tree.leaves(fresh := self.state):
+            array.delete()
+        self.state = read(fresh)
+
+    def train(self, minibatches: Sequence[Sequence[Row]], step: int) -> Learned:
+        """One update for each mini-batch."""
+        rate, before = self._optimizer.rate(step) if self._optimizer.rate else None, self.updates
+        taught = self._consult(self._teacher, minibatches) if self._teacher else {}
         if self._loss.importance_cap:
             # The first update finds its own log-probs. By the others, the weights have moved.
             for rows in minibatches[1:]:
                 unscored = [row for row in self._with_gradient(rows) if row.own_logprobs is None]
-                for row, logprobs in self._score(self.policy, unscored):
+                for row, logprobs, _ in self._score(self.policy, unscored):
                     row.own_logprobs = logprobs
-        return [self.update(rows, rate) for rows in minibatches]
+        found = collections.defaultdict(list)
+        for name, value in (item for rows in minibatches for item in self.update(rows, rate, step).items()):
+            found[name].append(value)
+        skipped = len(found.pop("skipped_updates", ()))
+        means = {name: statistics.fmean(values) for name, values in found.items()}
+        own = {name.removeprefix(update.OWN): means.pop(name) for name in found if name.startswith(update.OWN)}
+        metrics = {"loss": 0.0, "grad_norm": 0.0, "kl": None, "logprob_gap": None} | means | taught
+        return Learned(self.updates - before, metrics | {"skipped_updates": skipped, "learning_rate": rate}, own)
 
-    def consult(self, teacher: Policy, minibatches: Sequence[Sequence[Row]], weight: float) -> dict[str, float]:
-        """Adds `weight` times the teacher's log-prob less the sampler's to each sampled token's advantage.
-
-        The policy gradient of that is the gradient of the reverse KL at each place. Returns the KL's estimate.
-        """
-        total = count = 0.0
-        sampled = {id(row): row for rows in minibatches for row in rows if not row.scripted}  # Passes repeat them.
-        for row, logprobs in self._score(teacher, list(sampled.values())):
-            gain = np.where(row.weights != 0, logprobs - row.old_logprobs, 0)
-            row.advantages = row.advantages + weight * gain
-            total, count = total - float(row.weights @ gain), count + float(row.weights.sum())
-        return {"teacher_kl": total / count} if count else {}
-
-    def update(self, rows: Sequence[Row], rate: float | None) -> dict[str, float]:
+    def update(self, rows: Sequence[Row], rate: float | None, step: int = 1) -> dict[str, float]:
         """One update of the optimizer. Returns its metrics; none if there was nothing to train on."""
-        if (result := self.gradient(rows)) is None:
+        if (result := self.gradient(rows, step)) is None:
             return {}
         grads, sums = result
-        shares = {name: np.asarray(sums.pop(name)) for name in update.SHARES if name in sums}
-        metrics = {name: float(x) for name, x in (sums | {"grad_norm": update.gradient_norm(grads)}).items()}
-        metrics |= {name: float(total / count) for name, (total, count) in shares.items() if count}
+        sums = jax.device_get(sums | {"grad_norm": update.norm(grads)})
+        metrics = {name: float(x[0] / x[1] if x.ndim else x) for name, x in sums.items() if not x.ndim or x[1]}
         if not math.isfinite(metrics["grad_norm"]):
             logging.getLogger(__name__).warning(
                 "The gradient is not finite, so this update is skipped. Try a lower learning rate, or look for a NaN "
@@ -90,39 +113,89 @@ class Learner:
             optimizer=self._optimizer.transformation,
         )
         self.state = jax.block_until_ready(jax.device_put({"params": params, "optimizer": state}, self._layout))
-        if not math.isfinite(update.gradient_norm(params)):
+        if not math.isfinite(update.norm(params)):
             raise UserError(
                 "An update has made the weights NaN or infinite, so the run stops without saving them. Lower the "
                 "learning rate, or look for a NaN in your own optimizer."
             )
         return metrics
 
-    def gradient(self, rows: Sequence[Row]) -> tuple[Params, dict[str, jax.Array]] | None:
+    def gradient(self, rows: Sequence[Row], step: int = 1) -> tuple[Params, dict[str, jax.Array]] | None:
         """The gradient over all rows and its metrics, or None if no row has any."""
         mesh, total = self.policy.spec.mesh, None
-        for batch, packed in pack(self._with_gradient(rows), self._batching, mesh.shape["fsdp"]):
-            placed = place(batch, on(mesh, "fsdp"))
-            kept = kept_places(batch, packed, mesh.shape["fsdp"]) if self._batching.compact else None
+        for batch, packed, _ in pack(self._with_gradient(rows), self._batching, mesh.shape["fsdp"]):
+            inputs = self.policy, self.reference, place(batch, on(mesh, "fsdp")), np.int32(step)
+            kept = kept_positions(batch, packed, mesh.shape["fsdp"]) if self._batching.compact else None
             jax.block_until_ready(total)  # One micro-batch's memory at a time.
-            part = update.gradient(
-                self.policy, self.reference, placed, packed=packed, softmax=self._softmax, loss=self._loss, kept=kept
-            )
-            total = part if total is None else update.accumulate(total, part)
-            del part
+            more = update.gradient(*inputs, packed=packed, softmax=self._softmax, loss=self._loss, kept=kept)
+            total = more if total is None else update.accumulate(total, more)
+            del more
         return total
+
+    def tokens(self, groups: Sequence[Group], step: int) -> Tokens:
+        """The sampled tokens of each episode, `[B, G, L]`, under the present weights."""
+        episodes = {(b, g): x for b, group in enumerate(groups) for g, x in enumerate(group.episodes)}
+        size = max((g + 1 for _, g in episodes), default=0), max((x.length for x in episodes.values()), default=0)
+        rows = {at: episode_rows(x) for at, x in episodes.items() if x.length}
+        flat = [row for own in rows.values() for row in own]
+
+        def padded(of_row: Callable[[Row], Tree], dtype: type = np.float32) -> Tree:
+            array: Tree = np.zeros((len(groups), *size), dtype)
+            for at, own in rows.items():
+                array[at][: episodes[at].length] = np.concatenate([of_row(row)[row.weights != 0] for row in own])
+            return array
+
+        def scored(policy: Policy | None) -> tuple[Tree, Tree]:
+            if policy is None:
+                return None, None
+            found = {id(row): values for row, *values in self._score(policy, flat)}
+            return padded(lambda row: found[id(row)][0]), padded(lambda row: found[id(row)][1])
+
+        (logprobs, entropy), mask = scored(self.policy), padded(lambda row: row.weights, bool)
+        scripted = padded(lambda row: row.weights * row.scripted, bool)
+        for at, episode in episodes.items():
+            mask[at] &= is_trained(episode, self._batching)
+        old: Tree = np.where(scripted, logprobs, padded(lambda row: row.old_logprobs))
+        return Tokens(
+            logprobs=logprobs,
+            old_logprobs=old,
+            reference_logprobs=scored(self.reference)[0],
+            entropy=entropy,
+            advantages=np.zeros_like(logprobs),
+            mask=mask,
+            scripted=scripted,
+            ids=padded(lambda row: row.scored_tokens, np.int32),
+            step=jnp.int32(step),
+            teacher_logprobs=scored(self._teacher)[0],
+        )
+
+    def _consult(self, teacher: Policy, minibatches: Sequence[Sequence[Row]]) -> dict[str, float]:
+        """Adds the teacher's log-prob less the sampler's to each sampled token's advantage, times `teacher_coef`.
+
+        The policy gradient of that is the gradient of the reverse KL at each position. Returns the KL's estimate.
+        """
+        total = count = 0.0
+        distinct = {id(row): row for rows in minibatches for row in rows}  # Passes repeat them.
+        for row, logprobs, _ in self._score(teacher, list(distinct.values())):
+            row.teacher_logprobs = logprobs if self._loss.reads_teacher else None
+            if not row.scripted:
+                gain = np.where(row.weights != 0, logprobs - row.old_logprobs, 0)
+                row.advantages = row.advantages + self._teacher_coef * gain
+                total, count = total - float(row.weights @ gain), count + float(row.weights.sum())
+        return {"teacher_kl": total / count} if count else {}
 
     def _with_gradient(self, rows: Sequence[Row]) -> list[Row]:
         return [row for row in rows if not self._loss.needs_advantages or row.advantages.any()]
 
-    def _score(self, policy: Policy, rows: Sequence[Row]) -> Iterator[tuple[Row, np.ndarray]]:
-        """Each row with its log-probs under a policy."""
+    def _score(self, policy: Policy, rows: Sequence[Row]) -> Iterator[tuple[Row, np.ndarray, np.ndarray]]:
+        """Each row with its log-probs and entropies under a policy."""
         mesh = self.policy.spec.mesh
-        for batch, packed, pieces in pack_with_rows(rows, self._batching, mesh.shape["fsdp"]):
+        for batch, packed, pieces in pack(rows, self._batching, mesh.shape["fsdp"]):
             placed = place(batch, on(mesh, "fsdp"))
-            logprobs = np.asarray(update.score(policy, placed, packed=packed, softmax=self._softmax))
+            logprobs, entropy = map(np.asarray, update.score(policy, placed, packed=packed, softmax=self._softmax))
             for b, piece in enumerate(pieces):
                 for g, row in enumerate(piece):
-                    yield row, logprobs[b, g, : len(row.tokens)]
+                    yield row, logprobs[b, g, : len(row.tokens)], entropy[b, g, : len(row.tokens)]
 
 
 def _starting_policy(policy: Policy) -> Policy:

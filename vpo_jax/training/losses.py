@@ -1,55 +1,55 @@
 """Loss functions: `Tokens` in, a value for each token out. The update applies the loss weights, and sums."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vpo_jax import kernels
+from vpo_jax import kernels, user_file
+from vpo_jax.config.options import options_in, read_options
+from vpo_jax.config.plan import Clipping
 from vpo_jax.errors import UserError
-from vpo_jax.types import Tokens
-from vpo_jax.user_file import explained
+from vpo_jax.types import Record, Tokens, Tree
+
+_PerToken = tuple[jax.Array, dict[str, jax.Array]]  # the loss, and its metrics
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ClippedLoss:
+@dataclasses.dataclass(frozen=True)
+class _Clipped:
     """The default: PPO's clipped term, with a KL penalty and an entropy bonus. Scripted tokens get cross-entropy."""
 
-    clip_low: float
-    clip_high: float
-    dual_clip: float  # 0 for none
-    ratio: str
-    kl_coef: float
-    entropy_coef: float
+    settings: Clipping
 
-    def __call__(self, tokens: Tokens) -> jax.Array:
+    def __call__(self, tokens: Tokens) -> _PerToken:
+        own = self.settings
         clipped = kernels.policy_loss(
             tokens.logprobs,
             tokens.old_logprobs,
             tokens.advantages,
             mask=tokens.mask & ~tokens.scripted,
-            clip_low=self.clip_low,
-            clip_high=self.clip_high,
-            dual_clip=self.dual_clip or None,
-            ratio=self.ratio,
+            clip_low=own.clip_low,
+            clip_high=own.clip_high,
+            dual_clip=own.dual_clip or None,
+            ratio=own.ratio,
         )
         loss = jnp.where(tokens.scripted, -tokens.advantages * tokens.logprobs, clipped)
-        if self.kl_coef:
-            loss += self.kl_coef * kernels.kl_penalty(tokens.logprobs, tokens.reference_logprobs)
-        return loss - self.entropy_coef * tokens.entropy if self.entropy_coef else loss
+        if own.kl_coef:
+            loss += own.kl_coef * kernels.kl_penalty(tokens.logprobs, tokens.reference_logprobs)
+        return loss - own.entropy_coef * tokens.entropy if own.entropy_coef else loss, {}
 
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
     """A loss function, and what is known of it. Compiled updates are keyed on this."""
 
-    function: Callable[[Tokens], jax.Array]
+    function: Callable[[Tokens], _PerToken]  # of `[B, G, L]` fields
     reads_reference: bool
+    reads_teacher: bool = False
     needs_advantages: bool = False  # It is 0 on a row without any, which can then be skipped.
     probe: tuple[float, ...] = ()  # A user's has its values on made-up tokens here, which tell one from another.
+    options: Record = dataclasses.field(default_factory=dict, compare=False)
     importance_cap: float = 0.0  # of the weights that correct for the sampler's gap to the trainer; 0 for none
 
     @property
@@ -57,24 +57,54 @@ class Loss:
         return bool(self.probe)
 
     @classmethod
-    def clipped(cls, function: ClippedLoss) -> "Loss":
-        return cls(function, bool(function.kl_coef), not (function.kl_coef or function.entropy_coef))
+    def clipped(cls, settings: Clipping) -> "Loss":
+        needs_advantages = not (settings.kl_coef or settings.entropy_coef)
+        return cls(_Clipped(settings), bool(settings.kl_coef), needs_advantages=needs_advantages)
 
     @classmethod
-    def inspect(cls, function: Callable[[Tokens], jax.Array]) -> "Loss":
-        """Traces a user's loss, to check it and to see whether the starting policy has to be kept."""
-        spread = np.sin(np.arange(5 * 24, dtype=np.float32) ** 2).reshape(5, 2, 3, 4)
-        tokens = Tokens._make([*(spread[:3] - 1), spread[3] + 1, spread[4], spread[0] < 2, spread[0] > 2])
-        function = functools.partial(function)  # hashable, whatever it is
-        with explained("The loss"):
-            traced, result = jax.make_jaxpr(function)(tokens), jax.jit(function)(tokens)
-        if (shape := getattr(result, "shape", type(result))) != tokens.mask.shape:
-            raise UserError(
-                f"For tokens of shape {tokens.mask.shape}, the loss returned {shape}. Return a value for each token, "
-                "without a sum or a mean: the trainer applies the loss weights."
+    def of(cls, spec: object, given: Record) -> "Loss":
+        """A user's loss. It is applied to one row at a time, so how a step is split cannot change its gradient."""
+        own = user_file.load_function(spec, "loss")
+        options = read_options("The loss", "loss_options", options_in([own]), given)
+
+        def direct(tokens: Tokens) -> _PerToken:
+            result = own(tokens, **options)
+            values, metrics = result if isinstance(result, tuple) else (result, {})
+            if (shape := getattr(values, "shape", type(values))) != tokens.mask.shape:
+                raise UserError(
+                    f"For tokens of shape {tokens.mask.shape}, it returned {shape}. Return a value for each token, "
+                    "without a sum or a mean: the trainer applies the loss weights."
+                )
+            return values, {name: jnp.broadcast_to(jnp.float32(x), tokens.mask.shape) for name, x in metrics.items()}
+
+        axes = Tokens._make(None if name == "step" else 0 for name in Tokens._fields)
+        by_row, tokens = jax.vmap(jax.vmap(direct, (axes,)), (axes,)), _made_up()
+        padded = jax.tree.map(lambda x: np.pad(x, [(0, 0), (0, 0), (0, 3)]) if x.ndim else x, tokens)
+        with user_file.explained("The loss"):
+            traced, (whole, _), (alone, _) = (
+                jax.make_jaxpr(by_row)(tokens),
+                direct(_on_device(tokens)),
+                by_row(_on_device(padded)),
             )
-        reference = traced.jaxpr.invars[Tokens._fields.index("reference_logprobs")]
-        read = [*traced.jaxpr.outvars, *(x for equation in traced.jaxpr.eqns for x in equation.invars)]
-        return cls(
-            function, any(x is reference for x in read), probe=tuple(np.nan_to_num(result).sum(-1).ravel().tolist())
-        )
+        if not np.allclose(whole, alone[..., :-3], rtol=1e-3, atol=1e-5, equal_nan=True):
+            raise UserError(
+                "The loss of a token depends on other episodes or on padding, so its gradient would depend on how a "
+                "step is split. Use only a row's own tokens, with `tokens.mask` and `axis=-1`. For a statistic over "
+                "the whole step, take `trainer.tokens(groups)`, and give `update` an `Advantages(tokens=...)`."
+            )
+        used = [*traced.jaxpr.outvars, *(x for equation in traced.jaxpr.eqns for x in equation.invars)]
+        reads = Tokens._make(any(x is field for x in used) for field in traced.jaxpr.invars)
+        probe = tuple(np.nan_to_num(whole).sum(-1).ravel().tolist())
+        return cls(by_row, bool(reads.reference_logprobs), bool(reads.teacher_logprobs), probe=probe, options=options)
+
+
+def _made_up() -> Tokens:
+    """Stored runs hold their loss's values on these, so they must stay as they are."""
+    spread: Tree = np.sin(np.arange(6 * 24, dtype=np.float32) ** 2).reshape(6, 2, 3, 4)
+    ids = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
+    fields = *(spread[:3] - 1), spread[3] + 1, spread[4], spread[0] < 2, spread[0] > 2
+    return Tokens._make([*fields, ids, np.ones((), np.int32), spread[5] - 1])
+
+
+def _on_device(tokens: Tokens) -> Tokens:
+    return Tokens._make(map(jnp.asarray, tokens))

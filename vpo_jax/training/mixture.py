@@ -1,24 +1,33 @@
 """How the parts of a mixture share a step. A run of one task has one part, whose name is empty."""
 
-import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
-
-import numpy as np
+import logging
+from collections.abc import Collection, Mapping, Sequence
 
 from vpo_jax.errors import UserError, check_choice
 from vpo_jax.types import Group
 
+_log = logging.getLogger(__name__)
 
-@contextlib.contextmanager
-def naming(part: str, hint: str = "") -> Iterator[None]:
-    """Says which part a mistake is in."""
-    try:
-        yield
-    except UserError as error:
-        if not part:
-            raise
-        raise UserError(f"In the part {part!r}: {error}" + f"\n{hint}" * bool(hint)) from error
+
+def hint_for(part: str) -> str:
+    return f"The part's own flags are written --mixture.{part}.FLAG, as in --mixture.{part}.eval_data=FILE."
+
+
+def apportion(shares: Mapping[str, float], total: int) -> dict[str, int]:
+    """How many of a step's prompts each part gets: one, and the others by Sainte-Laguë's method."""
+    if total < len(shares):
+        raise UserError(f"A step of {total} prompts has no room for {len(shares)} parts. Raise --prompts_per_step.")
+    counts = dict.fromkeys(shares, 1)
+    for _ in range(total - len(shares)):
+        counts[max(shares, key=lambda name: shares[name] / (counts[name] + 0.5))] += 1
+    for name, count in counts.items():
+        if abs(count - (due := total * shares[name] / sum(shares.values()))) > due / 4:
+            _log.warning(
+                "The part %r gets %d of a step's %d prompts, where its share is %.2g of them. "
+                "Raise --prompts_per_step to come closer.", name, count, total, due,
+            )  # fmt: skip
+    return counts
 
 
 def interleave(groups: Mapping[str, Sequence[Group]]) -> list[Group]:
@@ -33,21 +42,11 @@ def interleave(groups: Mapping[str, Sequence[Group]]) -> list[Group]:
     return [group for _, group in sorted(placed, key=lambda pair: pair[0])]
 
 
-def places_of(groups: Sequence[Group], parts: Collection[str]) -> dict[str, list[int]]:
+def positions_of(groups: Sequence[Group], parts: Collection[str]) -> dict[str, list[int]]:
     """Where each part's groups stand. A part that has none is left out."""
-    places: dict[str, list[int]] = {}
-    for place, group in enumerate(groups):
+    positions: dict[str, list[int]] = {}
+    for position, group in enumerate(groups):
         name = "" if "" in parts else group.problem.part
         check_choice("part of a problem:", name, parts)
-        places.setdefault(name, []).append(place)
-    return places
-
-
-def gather_advantages(advantages: Mapping[str, np.ndarray], places: Mapping[str, Sequence[int]]) -> np.ndarray:
-    """The parts' `[b, G]` or `[b, G, T]` as one array, with each row in its group's place. Padding holds 0."""
-    turns = [own.shape[2] for own in advantages.values() if own.ndim == 3]
-    size = sum(map(len, places.values())), max(own.shape[1] for own in advantages.values()), max(turns, default=1)
-    gathered = np.zeros(size, np.float32)
-    for name, own in advantages.items():
-        gathered[places[name], : own.shape[1], : own.shape[2] if own.ndim == 3 else None] = np.atleast_3d(own)
-    return gathered if turns else gathered[..., 0]
+        positions.setdefault(name, []).append(position)
+    return positions

@@ -8,9 +8,11 @@ import jax
 import numpy as np
 import optax
 
+from vpo_jax.config.plan import AdamW
+from vpo_jax.errors import UserError
 from vpo_jax.model.sharding import on
 from vpo_jax.types import Tree
-from vpo_jax.user_file import explained
+from vpo_jax.user_file import explained, load
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +21,19 @@ class Optimizer:
 
     transformation: optax.GradientTransformation
     rate: Callable[[int], float] | None = None
+
+    @classmethod
+    def adamw(cls, settings: AdamW) -> "Optimizer":
+        """The default. Its schedule counts steps, however many updates each makes, and so is not in its state."""
+        direction = _direction(*settings.betas, settings.weight_decay, settings.max_grad_norm)
+        return cls(direction, functools.partial(_rate, settings))
+
+    @classmethod
+    def of(cls, spec: object) -> "Optimizer":
+        given = load(spec, "optimizer")
+        if not (hasattr(given, "init") and hasattr(given, "update")):
+            raise UserError(f"The optimizer is {given!r:.80}. Give one from optax, such as `optax.sgd(1e-2)`.")
+        return cls(optax.GradientTransformation(given.init, given.update))
 
     def abstract_state(self, params: Tree) -> Tree:
         """The state's shapes. What has a weight's name and shape lies on the mesh as that weight does."""
@@ -54,26 +69,13 @@ class Optimizer:
         return jax.jit(self.transformation.init, out_shardings=shardings)(params)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class AdamW:
-    """The default. Its schedule counts steps, however many updates each makes, and so is not in its state."""
-
-    learning_rate: float
-    warmup_steps: int
-    decay_steps: int
-    betas: tuple[float, float]
-    weight_decay: float
-    max_grad_norm: float
-
-    def optimizer(self) -> Optimizer:
-        return Optimizer(_direction(*self.betas, self.weight_decay, self.max_grad_norm), self.rate)
-
-    def rate(self, step: int) -> float:
-        """A linear warm-up times a cosine decay. Steps count from 1."""
-        with jax.enable_x64(True):
-            warmup = optax.linear_schedule(0.0, 1.0, self.warmup_steps)(float(step)) if self.warmup_steps else 1
-            decay = optax.cosine_decay_schedule(1.0, self.decay_steps)(step - 1.0) if self.decay_steps else 1
-            return float(self.learning_rate * warmup * decay)
+def _rate(settings: AdamW, step: int) -> float:
+    """A linear warm-up times a cosine decay. Steps count from 1."""
+    rising, falling = settings.warmup_steps, settings.decay_steps
+    with jax.enable_x64(True):
+        warmup = optax.linear_schedule(0.0, 1.0, rising)(float(step)) if rising else 1
+        decay = optax.cosine_decay_schedule(1.0, falling)(step - 1.0) if falling else 1
+        return float(settings.learning_rate * warmup * decay)
 
 
 @functools.cache  # Equal settings share their compiled update.

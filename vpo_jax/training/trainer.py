@@ -1,95 +1,71 @@
-"""One training step, for every method: roll out, estimate advantages, update."""
+"""The one trainer, for every method."""
 
 import dataclasses
-import functools
-import json
 import logging
-import statistics
+import math
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from vpo_jax import hosts
+from vpo_jax.config.settings import TrainConfig
 from vpo_jax.errors import UserError
-from vpo_jax.methods.base import Method
-from vpo_jax.methods.step import Setup, Step
-from vpo_jax.model.logprobs import Softmax
 from vpo_jax.model.policy import Policy
-from vpo_jax.rollouts.collector import Collector
-from vpo_jax.rollouts.metrics import step_metrics
-from vpo_jax.rollouts.problems import Limits, ProblemStream
-from vpo_jax.rollouts.scorer import Scorer
-from vpo_jax.sampling.chat import Chat
-from vpo_jax.sampling.engine import Engine
-from vpo_jax.sampling.protocol import Sampling
-from vpo_jax.training.advantages import compile_estimator, gather_rewards, most_turns
-from vpo_jax.training.batching import Batching, minibatches
-from vpo_jax.training.learner import Learner
-from vpo_jax.training.losses import Loss
-from vpo_jax.training.mixture import gather_advantages, interleave, naming, places_of
-from vpo_jax.training.optimizer import Optimizer
-from vpo_jax.training.update import SHARES
-from vpo_jax.types import Group, Json, Rewards, Value
+from vpo_jax.store.checkpoints import CheckpointError
+from vpo_jax.store.progress import dump_state, load_state
+from vpo_jax.training import credit
+from vpo_jax.training.assembly import Components, open_run
+from vpo_jax.training.batching import minibatches
+from vpo_jax.training.mixture import interleave
+from vpo_jax.training.rollout import Rollout
+from vpo_jax.training.signals import Aborted, Stopped
+from vpo_jax.types import Advantages, Group, Json, Rewards, Tokens
 
 _MAX_SKIPPED_STEPS = 2  # in a row, once a gradient has been finite
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class StepPlan:
-    """The parts of a plan that decide what a step computes."""
+class Trainer:
+    """Trains step by step, for a loop of your own. Use it in a `with`, which stops its workers and saves.
 
-    setup: Setup
-    method: Method  # with its options bound
-    limits: Limits
-    sampling: Sampling
-    batching: Batching
-    loss: Loss
-    optimizer: Optimizer
-    teacher_coef: float = 1.0
-    # In a mixture, each part collects and estimates by its own plan, and this one only updates.
-    parts: Mapping[str, "StepPlan"] = dataclasses.field(default_factory=dict)
+    It writes files only if `config.out` is given. It then resumes the run that is there, and each `update` logs,
+    evaluates and saves as `train` would.
 
-    @property
-    def by_part(self) -> Mapping[str, "StepPlan"]:
-        """A run of one task has one part, whose name is empty."""
-        return self.parts or {"": self}
+    Attributes:
+      state: a dict of your own, for arrays, pytrees, JSON and groups. It is saved with each checkpoint.
+    """
 
-    def problems(self, chat: Chat) -> ProblemStream:
-        setup, prompting = self.setup, functools.partial(self.method.prompting, self.setup)
-        return ProblemStream(setup.task, chat, setup.records, prompting, setup.seed, self.limits.max_prompt_tokens)
+    def __init__(self, config: TrainConfig | Components) -> None:
+        self._given = given = open_run(config) if isinstance(config, TrainConfig) else config
+        self._actor, self._estimator, self._learner = given.actor, given.estimator, given.learner
+        self._evaluator, self._folder = given.evaluator, given.folder
+        self._plan, self._progress = given.run.plan, given.progress
+        self._rollout: Rollout | None = None  # of the step under way
+        self._started = self._saved_at = time.monotonic()
+        self._idle_steps = self._updates_at_step_end = 0
+        try:
+            self.state = load_state(self._progress.state)
+            self._catch_up()
+        except BaseException:
+            given.stack.__exit__(*sys.exc_info())
+            raise
 
+    def __enter__(self) -> Self:
+        return self
 
-class _Part(NamedTuple):
-    plan: StepPlan
-    scorer: Scorer
-    problems: ProblemStream
-    estimate: Callable[[Rewards], jax.Array]
-
-
-class BaseTrainer:
-    """The step, on a policy that is already loaded. It reads and writes no file."""
-
-    def __init__(
-        self, plan: StepPlan, chat: Chat, policy: Policy, *scorers: Scorer, teacher: Policy | None = None
-    ) -> None:
-        """It takes a scorer for each part."""
-        self._plan, self._chat, self._teacher = plan, chat, teacher
-        self._parts = {
-            name: _Part(own, scorer, own.problems(chat), compile_estimator(own.method.estimator, own.setup))
-            for (name, own), scorer in zip(plan.by_part.items(), scorers, strict=True)
-        }
-        softmax = Softmax(plan.sampling.temperature, chat.size)
-        self._learner = Learner(policy, softmax, plan.loss, plan.optimizer, plan.batching)
-        # With the learner's state, all that is needed to go on after the last whole step.
-        self._progress: Json = {"step": 0, "sampled_tokens": 0, "skips_left": 0}
-        self._note_places(position=dict.fromkeys(self._parts, 0), memory=dict.fromkeys(self._parts))
-        self._steps: dict[str, Step] = {}  # each part's side of the one under way
-        self._started = self._sample_seconds = 0.0
-        self._idle_steps = 0
-        self._updates_at_step_end = 0  # With more, the weights are those of no whole step.
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
+        """Saves the last whole step, also after an error, unless the other hosts may not have met that error too."""
+        with self._given.stack:
+            together = error is None or isinstance(error, UserError | Stopped) or jax.process_count() == 1
+            mid_step = self._learner.updates != self._updates_at_step_end  # Those weights are of no whole step.
+            if together and not mid_step and not isinstance(error, Aborted | CheckpointError):
+                if self._rollout is None:
+                    self._note_state()
+                self._save()
 
     @property
     def policy(self) -> Policy:
@@ -99,149 +75,153 @@ class BaseTrainer:
     @property
     def steps_done(self) -> int:
         """The number of steps so far, with those before a resume."""
-        return int(self._progress["step"])
+        return self._progress.step
+
+    @property
+    def finished(self) -> bool:
+        """Whether the config's `steps` or `token_budget` has been reached. Your own loop may go on regardless."""
+        schedule, progress = self._plan.schedule, self._progress
+        return progress.step >= schedule.steps or progress.sampled_tokens >= (schedule.token_budget or math.inf)
 
     def step(self) -> Json:
         """Takes a whole step: `rollout`, `advantages` and `update` in one."""
-        self._steps = {}  # It starts afresh, also after one that was interrupted.
-        groups = self.rollout()
-        return self.update(groups, self.advantages(groups))
+        self._rollout = None  # It starts afresh, also after one that was interrupted.
+        groups = self.rollout()  # prompt source → problems → sampler ⇄ scorer → rollout
+        advantages = self.advantages(groups)  # rewards → method → advantages
+        return self.update(groups, advantages)  # batch → learner → store
 
     def rollout(self) -> list[Group]:
         """Collects scored episodes on the next problems, in the method's way. A second call takes further problems."""
-        started, groups = time.perf_counter(), {}
-        try:
-            for name, step in self._current_steps().items():
-                with naming(name):
-                    groups[name] = list(self._parts[name].plan.method.collect(step))
-        except BaseException:
-            self._steps = {}  # Its sampler is in the middle of something, so another try starts the step afresh.
-            raise
-        self._sample_seconds += time.perf_counter() - started
-        return interleave(groups)
+        before = self._step_under_way()
+        self._rollout = self._actor.extend(before, self.policy)
+        self._actor.stop.check()
+        return list(self._rollout.groups[len(before.groups) :])
 
     def rewards(self, groups: Sequence[Group]) -> Rewards:
         """The groups' rewards as an estimator gets them, padded with masked groups to `prompts_per_step`."""
-        setups = [self._parts[name].plan.setup for name in places_of(groups, self._parts)]
-        longest = max(setups, key=most_turns)
-        setup = dataclasses.replace(longest, prompts_per_step=sum(setup.prompts_per_step for setup in setups))
-        return gather_rewards(groups, setup, self.steps_done + 1)
+        return self._estimator.rewards(groups, self.steps_done + 1)
 
-    def advantages(self, groups: Sequence[Group]) -> np.ndarray:
-        """The method's advantage for each episode, `[B, G]`, or for each turn, `[B, G, T]`."""
-        if not groups:
-            return np.zeros((0, self._plan.setup.group_size), np.float32)
-        places, advantages = places_of(groups, self._parts), {}
-        for name, own in places.items():
-            rewards = self.rewards([groups[place] for place in own])
-            estimates = np.asarray(self._parts[name].estimate(rewards), np.float32)
-            advantages[name] = np.where(rewards.mask.T, estimates.T, 0).T[: len(own)]
-        return gather_advantages(advantages, places)
+    def advantages(self, groups: Sequence[Group]) -> np.ndarray | Advantages:
+        """The method's advantages: `[B, G]` for episodes, `[B, G, T]` for turns, or its own `Advantages`."""
+        return self._estimator.advantages(groups, self.steps_done + 1)
 
-    def update(self, groups: Sequence[Group], advantages: ArrayLike) -> Json:
+    def tokens(self, groups: Sequence[Group]) -> Tokens:
+        """The episodes' sampled tokens under the present weights, each field a `[B, G, L]` NumPy array.
+
+        Its `advantages` are 0. Its reference's and teacher's log-probs are None if the run has no such policy.
+        """
+        return self._learner.tokens(groups, self.steps_done + 1)
+
+    def update(self, groups: Sequence[Group], advantages: Advantages | ArrayLike) -> Json:
         """Trains on the groups with these advantages, and ends the step. Returns its line of metrics.jsonl."""
-        steps, values, number = self._current_steps(), _checked(groups, advantages, self._plan), self.steps_done + 1
-        drawn, memory = self._drawn(groups), {name: _as_stored(step.memory) for name, step in steps.items()}
-        if not drawn:
+        rollout, number, was_finished = self._step_under_way(), self.steps_done + 1, self.finished
+        advantages = credit.checked(groups, advantages, self._estimator.padded_turns)
+        if not (drawn := rollout.drawn(groups)):
             raise UserError("The step has no episodes. Sample some, and give their groups to the update.")
-        rate = self._plan.optimizer.rate(number) if self._plan.optimizer.rate else None
-        rows = minibatches(groups, values, self._plan.batching)
-        taught = self._learner.consult(self._teacher, rows, self._plan.teacher_coef) if self._teacher else {}
-        updates = self._learner.train(rows, rate)
-        self._check_finite(updates)
-        sampled = self._progress["sampled_tokens"] + sum(step.sampled_tokens for step in steps.values())
-        self._progress |= {"step": number, "sampled_tokens": sampled}
-        self._note_places(position={name: part.problems.position for name, part in self._parts.items()}, memory=memory)
-        self._steps, self._updates_at_step_end = {}, self._learner.updates
-        if not (any(updates) and (values.any() or taught)):
-            self._warn_idle()
+        state = dump_state(self.state) if self._folder else ""
+        if self._folder:
+            self._folder.begin(self.policy.origin.require(), self.steps_done)
 
-        def mean(name: str, default: float | None) -> float | None:
-            found = [update[name] for update in updates if name in update]
-            return statistics.fmean(found) if found else default
+        learned = self._learner.train(minibatches(groups, advantages, self._plan.batching), number)
 
-        return {
+        arrays, taught = credit.arrays_of(advantages).values(), "teacher_kl" in learned.metrics
+        has_gradient = [taught or any(x[b].any() for x in arrays) for b in range(len(groups))]
+        sampled = self._progress.sampled_tokens + sum(part.sampled_tokens for part in rollout.parts.values())
+        metrics = {
             "step": number,
-            "loss": mean("loss", 0.0),
-            "grad_norm": mean("grad_norm", 0.0),
-            "kl": mean("kl", None),
-            "logprob_gap": mean("logprob_gap", None),
-            **{name: mean(name, None) for name in SHARES if any(name in update for update in updates)},
-            **taught,
-            "skipped_updates": sum("skipped_updates" in update for update in updates),
-            **self._episode_metrics(steps, drawn, groups, values),
-            "learning_rate": rate,
+            **learned.metrics,
+            **rollout.metrics(groups, has_gradient),
             "sampled_tokens": sampled,
-            "sample_seconds": self._sample_seconds,
-            "step_seconds": time.perf_counter() - self._started,
         }
+        metrics |= {"sample_seconds": rollout.seconds, "step_seconds": time.monotonic() - self._started}
+        metrics = _with_own(metrics, {**learned.own_metrics, **(advantages.metrics or {})})
+        self._progress = dataclasses.replace(
+            self._progress,
+            step=number,
+            sampled_tokens=sampled,
+            sources={name: part.source for name, part in rollout.parts.items()},
+            memory={name: part.memory for name, part in rollout.parts.items()},
+            skips_left=self._skips_left(learned.applied, learned.metrics["skipped_updates"]),
+            unlogged=metrics,  # A checkpoint that is saved before the line is logged holds it.
+            state=state,
+        )
+        self._rollout, self._updates_at_step_end, self._actor.stop.step = None, self._learner.updates, number
+        if not (learned.applied and any(has_gradient)) and not learned.metrics["skipped_updates"]:
+            self._warn_idle()
+        if self._folder:
+            due = number <= 10 or number % 10 == 0
+            self._folder.log_step(metrics, interleave({name: own[:due] for name, own in drawn.items()}), rollout.tables)
+        return self._end_step(last=self.finished and not was_finished)
 
-    def _check_finite(self, updates: Sequence[Mapping[str, float]]) -> None:
+    def _step_under_way(self) -> Rollout:
+        if self._rollout is None:
+            self._note_state()
+            self._started, self._rollout = time.monotonic(), self._actor.begin(self._progress)
+        return self._rollout
+
+    def _note_state(self) -> None:
+        """What the user does to `state` between two steps belongs to the earlier one, and goes into its checkpoint."""
+        if self._folder and (state := dump_state(self.state)) != self._progress.state:
+            self._progress = dataclasses.replace(self._progress, state=state)
+            self._folder.amend(self._progress)
+
+    def _end_step(self, *, last: bool) -> Json:
+        """Saves before it evaluates, so that no evaluation can cost a step."""
+        schedule, metrics = self._plan.schedule, dict(self._progress.unlogged or {})
+        try:
+            if (regular := _due(self.steps_done, schedule.eval_every)) or (last and self._evaluator):
+                self._save()
+                metrics |= {f"eval/{name}": value for name, value in self._evaluate().items() if regular}
+        finally:
+            if self._folder:
+                self._folder.log_metrics(metrics)
+        self._progress = dataclasses.replace(self._progress, unlogged=None)
+        if self._folder:
+            self._folder.amend(self._progress)
+        overdue = 0 < 60 * schedule.checkpoint_minutes <= time.monotonic() - self._saved_at
+        if (self._folder and hosts.maximum(overdue)) or _due(self.steps_done, schedule.checkpoint_every):
+            self._save()
+        for callback in self._given.run.callbacks:
+            callback(dict(metrics))
+        return metrics
+
+    def _catch_up(self) -> None:
+        """Makes the evaluation that is due before the next step: the first one, or one that was cut short."""
+        self._actor.stop.step, unlogged = self.steps_done, bool(self._progress.unlogged)
+        if not self._folder:
+            return
+        if unlogged or not self.finished:
+            self._folder.begin(self.policy.origin.require(), self.steps_done, unlogged=unlogged)
+        with self._actor.stop:
+            if unlogged:
+                self._end_step(last=self.finished)
+            elif not self.steps_done:
+                self._evaluate()
+            self._actor.stop.check()
+
+    def _evaluate(self) -> Mapping[str, float]:
+        if not self._evaluator:
+            return {}
+        summary = self._evaluator.evaluate(self.policy, self.steps_done)
+        best = self._evaluator.best(self._progress.best, self.steps_done, summary.metrics)
+        self._progress = dataclasses.replace(self._progress, best=best)
+        if self._folder:
+            self._folder.log_evaluation(self.steps_done, summary.metrics, summary.intervals)
+        return summary.metrics
+
+    def _save(self) -> None:
+        self._saved_at = time.monotonic()
+        if self._folder:
+            self._folder.save(self._learner.state, self._progress)
+
+    def _skips_left(self, applied: int, skipped: int) -> int:
         """Skipping gets a run past a rare overflow. It must not hide that the run cannot learn."""
-        if any("grad_norm" in update for update in updates):
-            self._progress["skips_left"] = _MAX_SKIPPED_STEPS
-        elif any(updates):
-            if not (left := self._progress.get("skips_left", _MAX_SKIPPED_STEPS)):
-                raise UserError(
-                    f"No gradient of step {self.steps_done + 1} is finite, and the run cannot learn. Look for a NaN in "
-                    "your own estimator or loss, or try a lower learning rate, or --dtype=float32."
-                )
-            self._progress["skips_left"] = left - 1
-
-    def _drawn(self, groups: Sequence[Group]) -> dict[str, Sequence[Group]]:
-        """What the metrics of the step under way describe, for each part that has any: else what it trains on."""
-        places = places_of(groups, self._parts)
-        drawn = {name: x.drawn or [groups[i] for i in places.get(name, ())] for name, x in self._steps.items()}
-        return {name: own for name, own in drawn.items() if own}
-
-    def _episode_metrics(
-        self,
-        steps: Mapping[str, Step],
-        drawn: Mapping[str, Sequence[Group]],
-        groups: Sequence[Group],
-        advantages: np.ndarray,
-    ) -> Json:
-        """A mixture has each part's under its name, and over all its episodes those that name no dimension."""
-        places = places_of(groups, self._parts)
-
-        def over(*names: str) -> Json:
-            shown = [group for name in names for group in drawn[name]]
-            trained = [
-                bool(self._teacher or advantages[place].any()) for name in names for place in places.get(name, ())
-            ]
-            return step_metrics(shown) | {
-                "no_gradient": 1 - sum(trained) / max(len(shown), len(trained)),
-                "dropped_prompts": sum(self._parts[name].problems.dropped for name in names),
-                "rollouts": sum(len(group.episodes) for group in shown),
-            }
-
-        parts = {name: over(name) | {x: float(value) for x, value in steps[name].metrics.items()} for name in drawn}
-        if not self._plan.parts:
-            return parts[""]
-        whole = {name: value for name, value in over(*drawn).items() if "/" not in name}
-        return whole | {f"{part}/{name}": value for part, own in parts.items() for name, value in own.items()}
-
-    def _note_places(self, **by_part: Json) -> None:
-        """A run of one task stores its part's values bare."""
-        self._progress |= {name: values if self._plan.parts else values[""] for name, values in by_part.items()}
-
-    def _noted(self, name: str, part: str) -> Value:
-        return self._progress[name][part] if part else self._progress[name]
-
-    def _current_steps(self) -> dict[str, Step]:
-        if not self._steps:
-            self._started, self._sample_seconds = time.perf_counter(), 0.0
-            self._steps = {name: self._begin(name, part) for name, part in self._parts.items()}
-        return self._steps
-
-    def _begin(self, name: str, part: _Part) -> Step:
-        part.problems.position, part.problems.dropped = self._noted("position", name), 0
-        memory, collector = _as_stored(self._noted("memory", name)), self._collector(name, part.plan.sampling)
-        return Step(self.steps_done + 1, part.plan.setup, memory, part.problems, collector)
-
-    def _collector(self, part: str, sampling: Sampling) -> Collector:
-        own, engine = self._parts[part], Engine(self.policy, self._chat, sampling)
-        return Collector(own.plan.setup.task, self._chat, engine, own.scorer, own.plan.limits)
+        if skipped and not applied and not self._progress.skips_left:
+            raise UserError(
+                f"No gradient of step {self.steps_done + 1} is finite, and the run cannot learn. Look for a NaN in "
+                "your own estimator or loss, or try a lower learning rate, or --dtype=float32."
+            )
+        return _MAX_SKIPPED_STEPS if applied else self._progress.skips_left - bool(skipped)
 
     def _warn_idle(self) -> None:
         self._idle_steps += 1
@@ -253,22 +233,14 @@ class BaseTrainer:
             )  # fmt: skip
 
 
-def _checked(groups: Sequence[Group], advantages: ArrayLike, plan: StepPlan) -> np.ndarray:
-    values = np.asarray(advantages, np.float32)
-    size = len(groups), max((len(group.episodes) for group in groups), default=0)
-    turns = max((len(episode.turns) for group in groups for episode in group.episodes), default=0)
-    padded = [max(turns, most_turns(x.setup)) for x in plan.by_part.values()]
-    if groups and values.shape not in (size, *((*size, count) for count in (turns, *padded))):
-        raise UserError(
-            f"The advantages have the shape {values.shape}. For these groups give [B, G] = {size}, "
-            f"or [B, G, T] = {(*size, turns)} for turns."
-        )
-    return values
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
 
 
-def _as_stored(memory: object) -> object:
-    """A copy, as a checkpoint would give it back, so that a resumed run sees the same."""
-    try:
-        return json.loads(json.dumps(memory))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"A step's memory is saved in checkpoints, so it must be JSON: {error}.") from error
+def _with_own(metrics: Json, own: Mapping[str, ArrayLike]) -> Json:
+    """Adds the metrics of the user's estimator and loss."""
+    for name in (name for name, value in own.items() if name in metrics or np.ndim(value)):
+        raise UserError(f"The metric {name!r} must be one number, under a name that the trainer does not use itself.")
+    return metrics | {
+        name: x if math.isfinite(x := np.asarray(value, float).item()) else None for name, value in own.items()
+    }

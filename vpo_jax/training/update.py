@@ -6,6 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from vpo_jax import kernels
 from vpo_jax.model.decoder import Params, abstract_params
@@ -16,8 +17,7 @@ from vpo_jax.training.batching import Batch
 from vpo_jax.training.losses import Loss
 from vpo_jax.types import Tokens, Tree
 
-# Metrics that are means over the sampled tokens. A micro-batch gives each as a sum and a count.
-SHARES = "importance_weight", "importance_capped", "routing_gap"
+OWN = "own:"  # opens the name of a metric that the user's loss returned
 
 
 def trainable(policy: Policy) -> Params:
@@ -30,13 +30,17 @@ def gradient(
     policy: Policy,
     reference: Policy | None,
     batch: Batch,
+    step: ArrayLike = 1,
     *,
     packed: int,
     softmax: Softmax,
     loss: Loss,
     kept: int | None = None,
 ) -> tuple[Params, dict[str, jax.Array]]:
-    """The gradient of one micro-batch's share of the loss, and its share of the step's metrics."""
+    """The gradient of one micro-batch's share of the loss, and its share of the step's metrics.
+
+    A metric is a scalar that adds up over micro-batches, or a pair of a sum and a count.
+    """
     mask = batch.weights != 0
     scripted = mask & batch.scripted[..., None]
     sampled = mask & ~scripted
@@ -58,8 +62,13 @@ def gradient(
         if routes is not None:
             theirs = jnp.zeros_like(routes) if batch.routes is None else batch.routes
             shares["routing_gap"] = _share(routes != theirs, sampled[..., None] & (theirs != 0))
-        fields = [jnp.where(mask, x, 0) for x in (logprobs, old, anchor, entropy, batch.advantages)]
-        per_token = loss.function(Tokens._make([*fields, mask, scripted]))
+        teacher = jnp.zeros(mask.shape) if batch.teacher_logprobs is None else batch.teacher_logprobs
+        ids = batch.tokens if batch.targets is None else batch.targets
+        *fields, ids, teacher = (
+            jnp.where(mask, x, 0) for x in (logprobs, old, anchor, entropy, batch.advantages, ids, teacher)
+        )
+        per_token, own_metrics = loss.function(Tokens._make([*fields, mask, scripted, ids, jnp.asarray(step), teacher]))
+        shares |= {OWN + name: jnp.stack([total(x), batch.weights.sum()]) for name, x in own_metrics.items()}
         value = total(per_token if weights is None else weights * per_token)
         metrics = {"loss": value, "logprob_gap": total(gap), **shares}
         return value, metrics | ({} if reference is None else {"kl": total(kernels.kl_penalty(logprobs, anchor))})
@@ -71,10 +80,9 @@ def gradient(
 
 
 @functools.partial(jax.jit, static_argnames=("packed", "softmax"))
-def score(policy: Policy, batch: Batch, *, packed: int, softmax: Softmax) -> jax.Array:
-    """The log-probs `[B, G, L]` of a micro-batch, where every host can read them."""
-    logprobs = _logprobs(policy, batch, packed, softmax, None)[0]
-    return jnp.asarray(jax.lax.with_sharding_constraint(logprobs, on(policy.spec.mesh)))
+def score(policy: Policy, batch: Batch, *, packed: int, softmax: Softmax) -> Tree:
+    """The log-probs and the entropies `[B, G, L]` of a micro-batch, where every host can read them."""
+    return jax.lax.with_sharding_constraint(_logprobs(policy, batch, packed, softmax, None)[:2], on(policy.spec.mesh))
 
 
 def _logprobs(
@@ -111,4 +119,4 @@ def apply(
     return jax.tree.map(lambda weight, change: weight + scale * change, params, updates), state
 
 
-gradient_norm = jax.jit(optax.tree.norm)
+norm = jax.jit(optax.tree.norm)

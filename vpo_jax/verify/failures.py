@@ -6,8 +6,7 @@ import socket
 import traceback
 from collections.abc import Iterable, Sequence
 
-from vpo_jax.errors import UserError
-from vpo_jax.tasks.base import NoVerdictError
+from vpo_jax.errors import NoVerdictError, UserError
 from vpo_jax.types import Candidate
 from vpo_jax.verify.jobs import Failure
 

@@ -21,9 +21,9 @@ from multiprocessing.connection import Connection
 import cloudpickle
 
 from vpo_jax.errors import UserError
+from vpo_jax.sandbox.guardian import fork_under_guard
 from vpo_jax.verify.jobs import Failure, Report
 from vpo_jax.verify.runner import Runner, load_task, portable
-from vpo_jax.verify.sandbox.guardian import fork_under_guard
 
 _SLICE = 0.02  # Seconds after which a worker hands back the rest of its chunk, for others to share.
 _FOREVER = 1e8  # seconds

@@ -9,9 +9,8 @@ import cloudpickle
 import numpy as np
 import pytest
 
-from vpo_jax.errors import UserError
+from vpo_jax.errors import NoVerdictError, UserError
 from vpo_jax.tasks.adapters.custom import task
-from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Prompting

@@ -11,14 +11,14 @@ import pytest
 
 import vpo_jax
 from vpo_jax import UserError
+from vpo_jax.errors import NoVerdictError
 from vpo_jax.tasks.adapters.toolbox import Tool
 from vpo_jax.tasks.adapters.tools import tool_task
-from vpo_jax.tasks.base import NoVerdictError
-from vpo_jax.tasks.builtin.python_tool import python_tool
 from vpo_jax.tasks.calls import CALL_FORMAT, write_calls
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Prompting
+from vpo_jax.zoo.tasks.python_tool import python_tool
 
 
 class Unit(enum.Enum):

@@ -4,9 +4,8 @@ import functools
 import numpy as np
 import pytest
 
-from vpo_jax.errors import UserError, warn_once
+from vpo_jax.errors import NoVerdictError, UserError, warn_once
 from vpo_jax.tasks.adapters.custom import task, trl_task
-from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Prompting

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, TypedDict, TypeVar
 
 from vpo_jax.data.fields import find_key, has_field, own_completion, prompt_field, split_chat
-from vpo_jax.errors import FieldError, UserError, check_choice
+from vpo_jax.errors import FieldError, NoVerdictError, UserError, check_choice
 from vpo_jax.tasks.adapters.function_review import PublicFields, read_review
 from vpo_jax.tasks.awaiting import resolve as resolve
-from vpo_jax.tasks.base import NoVerdictError, Question, SingleTurnTask
+from vpo_jax.tasks.base import Question, SingleTurnTask
 from vpo_jax.tasks.records import read_records
 from vpo_jax.types import Json, Message, Prompting, Record, Review, Split, Value
 from vpo_jax.user_file import describe

@@ -14,9 +14,8 @@ from typing import Literal, NamedTuple, Self
 
 import pydantic
 
-from vpo_jax.errors import UserError
+from vpo_jax.errors import NoVerdictError, UserError
 from vpo_jax.tasks.awaiting import resolve
-from vpo_jax.tasks.base import NoVerdictError
 from vpo_jax.types import Json, Value
 
 Fault = Literal["malformed", "unknown", "arguments", "exception", "timeout"]

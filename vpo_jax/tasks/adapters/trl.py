@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
-from vpo_jax.errors import FieldError, UserError, warn_once
+from vpo_jax.errors import FieldError, NoVerdictError, UserError, warn_once
 from vpo_jax.tasks.adapters.foreign import ForeignTask, parameters
 from vpo_jax.tasks.adapters.function_task import PROBES, TRAINER_STATE, function_name, is_sequence, own_fields
 from vpo_jax.tasks.awaiting import resolve
-from vpo_jax.tasks.base import NoVerdictError, Question, ScoresGroups
+from vpo_jax.tasks.base import Question, ScoresGroups
 from vpo_jax.types import Candidate, Feedback, Record
 
 if TYPE_CHECKING:

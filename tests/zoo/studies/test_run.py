@@ -1,0 +1,53 @@
+import dataclasses
+import json
+
+import pytest
+
+import vpo_jax
+from tests.support import plan_of
+from vpo_jax.methods.base import METHODS
+from vpo_jax.zoo.studies.run import STUDIES, find_study
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_every_arm_of_a_study_is_a_valid_run(name):
+    study = find_study(name)
+    for task in study.tasks:
+        for settings in study.arms.values():
+            data = [{"question": "A pet?", "clusters": [{"count": 1, "answers": ["dog"]}]}] if study.model else None
+            config = vpo_jax.TrainConfig(**study.training | settings, task=task, data=data)
+            plan_of(dataclasses.replace(config, task_options={"small": True, **(config.task_options or {})}))
+            assert config.learning_rate == study.training["learning_rate"] or config.method == "sft"
+
+
+def test_the_baselines_hold_every_single_turn_method():
+    elsewhere = {"outcome", "reves", "vprm", "vpr", "mc_pr", "rlvp", "multi_axis"}  # Each has a study on another task.
+    elsewhere |= {"distill"}  # It needs a teacher.
+    assert set(METHODS) - set(find_study("baselines").arms) == elsewhere
+
+
+def test_the_maze_study_writes_its_results_and_keeps_its_folder(tmp_path):
+    results = vpo_jax.run_study(out=tmp_path, scale=0.01)
+    assert json.loads((tmp_path / "results.json").read_text())["methods"] == results
+    assert list(results) == ["base", "grpo", "vpo", "vpo_pool"]
+    for figures in results.values():
+        assert list(figures) == ["best@1", "best@3", "best@10", "best@30", "diversity"]
+        assert 0 <= figures["best@1"] <= figures["best@3"] <= figures["best@30"] <= 1
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("data:image/png") == 3 and "15 steps of 32 mazes" in page
+    with pytest.raises(vpo_jax.UserError, match="seed is 0 there and 1 here"):
+        vpo_jax.run_study(out=tmp_path, scale=0.01, seed=1)
+
+
+@pytest.mark.parametrize("begun", [False, True])
+@pytest.mark.parametrize("name", ["study.json", "results.json", "report.html", "grpo/eval/results.json"])
+def test_a_study_refuses_a_foreign_file_before_it_trains(tmp_path, monkeypatch, name, begun):
+    monkeypatch.setattr("vpo_jax.zoo.tiny.warm_start", None)
+    if begun:
+        with pytest.raises(TypeError, match="not callable"):
+            vpo_jax.run_study(out=tmp_path)
+    (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text('{"mine": 1}')
+    with pytest.raises(vpo_jax.UserError, match="another --out"):
+        vpo_jax.run_study(out=tmp_path)
+    assert path.read_text() == '{"mine": 1}'

@@ -1,1 +1,0 @@
-"""From a config to a finished run: the plan, run folders, checkpoints and loggers."""

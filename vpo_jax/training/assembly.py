@@ -1,0 +1,190 @@
+"""Puts together the components that a `Trainer` is given."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Mapping
+
+from vpo_jax import hosts
+from vpo_jax.config.settings import TrainConfig, flag_of
+from vpo_jax.errors import UserError, naming
+from vpo_jax.evaluation.plan import with_tokenizer
+from vpo_jax.evaluation.saving import check_folder
+from vpo_jax.files import differences
+from vpo_jax.model.logprobs import Softmax
+from vpo_jax.model.policy import Policy, add_adapters, fingerprint
+from vpo_jax.rollouts.scorer import PoolScorer
+from vpo_jax.rollouts.sources import Epochs
+from vpo_jax.sampling.chat import Chat
+from vpo_jax.sampling.engine import Engine
+from vpo_jax.store.description import describe, field_of, portable, records_checksum, resolved
+from vpo_jax.store.edits import code_checksums
+from vpo_jax.store.folder import RunFolder
+from vpo_jax.store.loading import Lesson, ModelSource
+from vpo_jax.store.progress import Progress
+from vpo_jax.store.resume import stored_run, with_stored_settings
+from vpo_jax.training.advantages import Estimator
+from vpo_jax.training.evaluator import Evaluator
+from vpo_jax.training.learner import Learner
+from vpo_jax.training.mixture import hint_for
+from vpo_jax.training.planning import Part, Run, open_tasks, plan_run, warn_of_unread
+from vpo_jax.training.rollout import Actor
+from vpo_jax.training.signals import StopRequest
+from vpo_jax.types import Json
+from vpo_jax.verify.pool import VerifierPool
+
+_OWN_TO_A_HOST = "task model teacher table eval_data callbacks workers concurrency out checkpoint_dir"
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Components:
+    run: Run
+    actor: Actor
+    estimator: Estimator
+    learner: Learner
+    progress: Progress
+    stack: contextlib.ExitStack  # closes the workers and the folder
+    evaluator: Evaluator | None = None
+    folder: RunFolder | None = None
+
+
+def assemble(run: Run, chat: Chat, policy: Policy) -> Components:
+    """For a policy that is already loaded. They read and write no file."""
+    with contextlib.ExitStack() as stack:
+        made = _components(
+            run, _actor(run, chat, scorers := _scorers(run, stack)), Estimator(run.parts), policy, None, stack
+        )
+        for pool in _started(run, scorers):
+            pool.wait_ready()
+        return dataclasses.replace(made, stack=stack.pop_all())
+
+
+def open_run(config: TrainConfig) -> Components:
+    """For a config, resumed from its folder if that holds the run. What is quick to check comes first."""
+    if stored := stored_run(config):
+        config = with_stored_settings(config, stored)
+    else:
+        warn_of_unread(config)
+    tasks, source = open_tasks(config), ModelSource.find(config.model)
+    run = plan_run(config, tasks, source.architecture)
+    plan, estimator, teacher = run.plan, Estimator(run.parts), find_teacher(run)
+    estimator.check()
+    description = _describe(run, config)
+    with contextlib.ExitStack() as stack:
+        folder = RunFolder(description, config, stack) if plan.output.out else None
+        if folder and plan.schedule.eval_every:
+            hosts.on_first_host(lambda: [check_folder(folder.path / "eval" / name) for name in run.parts])
+        lessons = {name: Lesson(x.setup.task, x.setup.records, x.setup.candidates) for name, x in run.parts.items()}
+        source = (folder and folder.starting("model", source)) or source
+        source = source.made_for(lessons, plan.seed, plan.model.warm_start_steps)
+        chat = Chat.load(source.folder, thinking=plan.model.thinking)
+        if teacher:
+            _check_tokenizers(teacher := (folder and folder.starting("teacher", teacher)) or teacher, chat)
+        actor = _actor(run, chat, scorers := _scorers(run, stack, source))
+        evaluator = None
+        if plan.schedule.eval_every:
+            evaluator = Evaluator(plan, actor, folder.path if folder else None, description["code"])
+        pools = _started(run, scorers)  # The workers start while the weights load.
+        policy = _load(run, "model", source, description, folder)
+        if plan.model.lora_alpha and plan.model.lora_rank:
+            policy = add_adapters(policy, plan.model.lora_rank, plan.model.lora_alpha, plan.seed)
+        taught_by = _load(run, "teacher", teacher, description, folder) if teacher else None
+        made = _components(run, actor, estimator, policy, taught_by, stack)
+        description["base"] = resolved(source.name)
+        description["probes"] = {"loss": run.loss.probe, "optimizer": run.optimizer.probe(made.learner.state["params"])}
+        progress = _resume(folder, made.learner, evaluator) if folder and folder.progress else made.progress
+        for pool in pools:
+            pool.wait_ready()
+        return dataclasses.replace(made, progress=progress, evaluator=evaluator, folder=folder, stack=stack.pop_all())
+
+
+def find_teacher(run: Run) -> ModelSource | None:
+    if (name := run.plan.model.teacher) is None:
+        return None
+    source, context = ModelSource.find(name), max(x.limits.max_context_tokens for x in run.plan.parts.values())
+    if not source.exists:
+        raise UserError(f"The teacher must have been made already. Give --teacher a run or a model, not {name}.")
+    if (own := source.architecture.context) < context:
+        raise UserError(f"The teacher reads at most {own} tokens. Pass --max_context_tokens={own}, or fewer.")
+    return source
+
+
+def epochs_of(part: Part, chat: Chat) -> Epochs:
+    setup, limit = part.setup, part.plan.limits.max_prompt_tokens
+    return Epochs(setup.task, chat, setup.records, lambda *own: part.method.prompting(setup, *own), setup.seed, limit)
+
+
+def _scorers(run: Run, stack: contextlib.ExitStack, source: ModelSource | None = None) -> dict[str, PoolScorer]:
+    scorers, plan, shared = {}, run.plan, run.mesh.is_multi_process
+    for name, part in run.parts.items():
+        task = with_tokenizer(part.setup.task, source.folder) if source else part.setup.task
+        scorers[name] = PoolScorer(task, workers=plan.workers, shared=shared, concurrency=plan.concurrency)
+        stack.enter_context(scorers[name])
+    return scorers
+
+
+def _started(run: Run, scorers: Mapping[str, PoolScorer]) -> list[VerifierPool]:
+    return [scorer.pool for name, scorer in scorers.items() if not run.parts[name].method.supervised]
+
+
+def _actor(run: Run, chat: Chat, scorers: Mapping[str, PoolScorer]) -> Actor:
+    for name, part in run.parts.items():
+        with naming(name, hint_for(name)):
+            epochs_of(part, chat).take(1)  # It raises if no prompt fits.
+    sources = {name: epochs_of(part, chat) for name, part in run.parts.items()}
+    return Actor(parts=run.parts, chat=chat, sources=sources, scorers=scorers, sampler=Engine, stop=StopRequest())
+
+
+def _components(
+    run: Run, actor: Actor, estimator: Estimator, policy: Policy, teacher: Policy | None, stack: contextlib.ExitStack
+) -> Components:
+    softmax = Softmax(next(iter(run.plan.parts.values())).sampling.temperature, actor.chat.size)
+    learner = Learner(policy, softmax, run.loss, run.optimizer, run.plan.batching, teacher, run.plan.loss.teacher_coef)
+    progress = Progress(sources={name: source.state for name, source in actor.sources.items()})
+    return Components(run=run, actor=actor, estimator=estimator, learner=learner, progress=progress, stack=stack)
+
+
+def _describe(run: Run, config: TrainConfig) -> Json:
+    """It also checks that all hosts describe the same run, since they would otherwise wait for each other for ever."""
+    parts, code = run.parts.values(), code_checksums(config)
+    prompting = {"candidates": max(x.test_candidates for x in parts), "goal": next(iter(parts)).method.goal}
+    checksums = {flag_of(name, "data"): records_checksum(x.setup.records) for name, x in run.parts.items()}
+    description = describe(run.plan.settings(), prompting=prompting, checksums=checksums, code=code)
+    first, *others = hosts.gather(portable(description["config"]) | checksums | {"the code of your own files": code})
+    shared = [name for name in first if field_of(name) not in _OWN_TO_A_HOST.split()]
+    if names := [name for name in shared if any(other.get(name) != first[name] for other in others)]:
+        raise UserError(f"The hosts differ in {', '.join(names)}. Give every host the same flags and files.")
+    return description
+
+
+def _load(run: Run, role: str, source: ModelSource, description: Json, folder: RunFolder | None) -> Policy:
+    """The starting "model" or the "teacher". Its checksum goes into the description."""
+    plan, stored = run.plan, folder.stored["checksums"].get(role) if folder and folder.stored else None
+    spec = run.spec(source.architecture)
+    trained = role == "model" and not plan.model.lora_rank
+    policy = source.load(spec, "float32" if trained else None, thinking=plan.model.thinking, checksum=stored)
+    description["checksums"][role] = fingerprint(policy)
+    if folder and source.is_transient:
+        folder.keep_copy(role, policy.params)
+    return policy
+
+
+def _resume(folder: RunFolder, learner: Learner, evaluator: Evaluator | None) -> Progress:
+    progress = folder.resume()
+    learner.restore(folder.checkpoints.restore)
+    _log.info("Resuming after step %d.", progress.step)
+    if evaluator and progress.best and (changes := differences(progress.best, evaluator.measure)):
+        folder.keep(step := progress.best["step"])
+        _log.info("The evaluation has changed (%s). Its former best, step %d, is kept.", changes[0], step)
+    return progress
+
+
+def _check_tokenizers(teacher: ModelSource, student: Chat) -> None:
+    """The teacher reads the student's ids, so each must mean the same to both."""
+    theirs, ours = Chat.load(teacher.folder).tokenizer.get_vocab(), student.tokenizer.get_vocab()
+    if odd := [token for token, number in ours.items() if theirs.get(token) != number]:
+        raise UserError(
+            f"The teacher {teacher.name} has another tokenizer than the student: {len(odd)} tokens differ, such as "
+            f"{min(odd)!r}. Choose a teacher of the student's family, or give sft the --table of its `vpo eval`."
+        )

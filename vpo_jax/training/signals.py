@@ -1,0 +1,88 @@
+"""SIGTERM and Ctrl-C ask a run to save and stop."""
+
+import dataclasses
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Self, TypeVar
+
+from vpo_jax import hosts
+from vpo_jax.rollouts.scorer import Job, Scorer
+from vpo_jax.sampling.protocol import Request, Sampler
+from vpo_jax.types import Feedback, Reply
+from vpo_jax.verify.pool import Failure
+
+_Part = TypeVar("_Part")
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal stopped the run, on all its hosts at the same point."""
+
+    def __init__(self, message: str, number: int) -> None:
+        super().__init__(message)
+        self.number = number
+
+
+class Aborted(KeyboardInterrupt):
+    """A second Ctrl-C, which does not wait for a save."""
+
+
+class StopRequest:
+    """Notes the first signal, for as long as it is entered. A second Ctrl-C ends the process at once."""
+
+    def __init__(self) -> None:
+        self.step = self._number = 0  # The trainer keeps `step` at the last whole one, for the message.
+        self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def check(self) -> None:
+        """Raises on all hosts, if any of them has been asked to stop."""
+        if number := hosts.maximum(self._number):
+            raise Stopped(f"Stopped and saved after step {self.step}. The same command resumes.", number)
+
+    def between(self, parts: Iterable[_Part]) -> Iterator[_Part]:
+        self.check()
+        for part in parts:
+            self.check()
+            yield part
+
+    def _note(self, number: int, _: object) -> None:
+        if self._number and number == signal.SIGINT:
+            raise Aborted("Stopped without saving.")
+        self._number = number
+        logging.getLogger(__name__).warning("Saving and stopping. Ctrl-C stops at once, without saving.")
+
+
+@dataclasses.dataclass(frozen=True)
+class StoppableSampler:
+    """Stops between two decode calls."""
+
+    sampler: Sampler
+    stop: StopRequest
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self.sampler.submit(requests)
+
+    def results(self) -> Iterator[dict[int, Reply]]:
+        return self.stop.between(self.sampler.results())
+
+
+@dataclasses.dataclass(frozen=True)
+class StoppableScorer:
+    """Stops while it waits for the verifier."""
+
+    scorer: Scorer
+    stop: StopRequest
+
+    def score(self, batches: Iterable[Sequence[Job]]) -> Iterator[dict[int, Feedback | Failure]]:
+        return self.stop.between(self.scorer.score(batches))

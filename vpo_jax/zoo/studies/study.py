@@ -1,0 +1,88 @@
+"""What a study is made of."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from vpo_jax.config.evaluation import EvalConfig
+from vpo_jax.config.settings import TrainConfig
+from vpo_jax.evaluation.candidates import CandidateRow
+from vpo_jax.evaluation.evaluate import Evaluation
+from vpo_jax.store.loading import Lesson
+from vpo_jax.tasks.registry import make_task
+from vpo_jax.types import Record
+from vpo_jax.zoo import tiny
+
+Results = dict[str, dict[str, float]]  # by arm, then by metric; the warm start is "base"
+Pools = Mapping[str, Sequence[CandidateRow]]  # by prompt id
+Splits = Mapping[str, Sequence[Record]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    """What a study's page is made from."""
+
+    title: str
+    description: list[str]
+    results: Results
+    evaluations: Mapping[str, Evaluation]
+    histories: Mapping[str, Sequence[Record]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One call of a study."""
+
+    study: "Study"
+    folder: Path
+    task: str
+    seed: int
+    scale: float
+    sizes: Mapping[str, int]  # the study's steps, warm_start_steps, token_budget and prompts, after scaling
+    model: str | None
+    splits: Splits  # of a study that takes data
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """The model that all arms start from, and further settings of their training, tests and choice of temperature."""
+
+    model: Path
+    training: Record = dataclasses.field(default_factory=dict)
+    test: Record = dataclasses.field(default_factory=dict)
+    validation: Record = dataclasses.field(default_factory=lambda: {"split": "train"})
+    base: Record = dataclasses.field(default_factory=dict)  # of its own test, since an arm's takes them from its run
+
+
+def tiny_start(trial: Trial) -> Start:
+    small = make_task(trial.task, trial.study.warm_start_options, small=True)
+    steps, attempts = trial.sizes["warm_start_steps"], trial.study.warm_start_attempts
+    return Start(tiny.warm_start({"": Lesson(small, small.records("train"), attempts)}, seed=trial.seed, steps=steps))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Study:
+    title: str
+    description: Sequence[str]  # paragraphs, with {task}, {seed}, {model} and the sizes filled in
+    tasks: Sequence[str]  # the first is the default
+    warm_start_steps: int
+    steps: int
+    token_budget: int = 0  # if not 0, an arm ends once it has sampled as many, and `steps` is only a cap
+    training: Record  # settings that all arms share
+    arms: Mapping[str, Record]
+    prompts: int
+    pool: int
+    metrics: Sequence[str]
+    write_page: Callable[[Path, Findings], None]
+    warm_start_options: Record | None = None  # task options of the warm start alone
+    warm_start_attempts: int = 1  # in half of its chats, on an environment
+    measure: Callable[[EvalConfig], Mapping[str, float]] | None = None  # further metrics of the policy in a config
+    figures: Callable[[EvalConfig, Pools], Mapping[str, Record]] | None = None  # the same by problem, for intervals
+    model: str | None = None  # the default of a study on a real model
+    split: Callable[[Sequence[Record], Sequence[Record] | None], Splits] | None = None  # of its data and eval_data
+    start: Callable[[Trial], Start] = tiny_start
+    prepare: Callable[[Trial, str, TrainConfig], TrainConfig] | None = None  # does what an arm needs before it trains
+    test_options: Record = dataclasses.field(default_factory=dict)  # task options of the evaluation
+    temperatures: Sequence[float] = ()  # each policy is tested at the one that does best on validation problems
+    chosen_by: str = ""  # the metric that decides that
+    validation_prompts: int = 0
