@@ -14,6 +14,7 @@ from vpo_jax.errors import UserError, warn_once
 from vpo_jax.rollouts.floors import group_of, parted
 from vpo_jax.rollouts.metrics import verdicts
 from vpo_jax.rollouts.scorer import Job, Scorer
+from vpo_jax.rollouts.spans import answer_spans
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.forms import filled_ids, form_for
 from vpo_jax.sampling.protocol import Form, Request, Sampler
@@ -155,15 +156,19 @@ class Collector:
                 advance(row, Failure("unscored", reply.error))
         return sorted(replies)
 
-    def _job(self, row: int, play: _Play, reply: Reply, size: int) -> Job:
+    def _reasoning_tag(self, play: _Play, reply: Reply) -> str:
         """A reply that was cut off in reasoning which its prompt had opened gets the tag, to show that it is no answer.
 
         A user's function that is given whole replies gets them as they are.
         """
-        text, messages, count = reply.text, play.problem.messages, play.problem.prompting.candidates
-        if reply.stop == "length" and "</think>" not in text and (count > 1 or not isinstance(self.task, FunctionTask)):
-            begun = is_begun(messages) and not play.turns and not split_reasoning(messages[-1]["content"] + ".")[1]
-            text = "<think>" * (begun or self.chat.opens_reasoning(play.context)) + text
+        messages, count = play.problem.messages, play.problem.prompting.candidates
+        if reply.stop != "length" or "</think>" in reply.text or (count == 1 and isinstance(self.task, FunctionTask)):
+            return ""
+        begun = is_begun(messages) and not play.turns and not split_reasoning(messages[-1]["content"] + ".")[1]
+        return "<think>" * (begun or self.chat.opens_reasoning(play.context))
+
+    def _job(self, row: int, play: _Play, reply: Reply, size: int) -> Job:
+        text, count = self._reasoning_tag(play, reply) + reply.text, play.problem.prompting.candidates
         state = play.state
         if self.trainer_state and isinstance(self.task, TrlTask):
             state = state._replace(record={**state.record, TRAINER_STATE: self.trainer_state})
@@ -177,7 +182,7 @@ class Collector:
             play.stop, play.error = outcome.kind, outcome.message
             return
         feedback = self._floored(play, reply, outcome) if isinstance(outcome, Failure) else outcome
-        play.turns.append(self._turn(play, reply, feedback))
+        play.turns.append(self._turn(play, reply, self._with_spans(play, reply, feedback)))
         play.error = play.error or next((x.error for x in feedback.candidates if x.error), "")
         observation, state = feedback.observation, feedback.state
         if isinstance(outcome, Failure):
@@ -202,6 +207,12 @@ class Collector:
                 latest = {"role": "user", "content": observation}
                 play.context = self.chat.prompt_ids([*problem.messages[:-1], latest])
             play.state, play.stop = state, None if self.limits.fits(len(play.context)) else "context"
+
+    def _with_spans(self, play: _Play, reply: Reply, feedback: Feedback) -> Feedback:
+        texts, tag = [x.text for x in feedback.candidates], getattr(self.task, "tag", SingleTurnTask.tag)
+        spans = answer_spans(self.chat, reply.token_ids, texts, tag, self._reasoning_tag(play, reply))
+        candidates = (dataclasses.replace(x, span=span) for x, span in zip(feedback.candidates, spans, strict=True))
+        return dataclasses.replace(feedback, candidates=tuple(candidates))
 
     def _floored(self, play: _Play, reply: Reply, failure: Failure) -> Feedback:
         """In place of the task's response to a reply that broke the verifier. `group_of` may lower its rewards."""

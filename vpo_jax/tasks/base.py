@@ -51,6 +51,7 @@ class Task(abc.ABC):
     signals: ClassVar[tuple[str, ...]] = ()
     live: ClassVar[bool] = False  # an episode owns objects on one worker, so all its turns and its script run there
     replayable: ClassVar[bool] = True  # any state can be stepped again, on any worker
+    language: ClassVar[str] = "text"  # of an answer; "python" if it is a program in a fenced block
     small_reply_tokens: ClassVar[int] = 32  # room for one answer of the tiny policy
     small: bool = False  # short prompts and small problems, for the tiny policy
 

@@ -3,6 +3,7 @@
 A tag or a fence is mere text where it is quoted, or lies in a string, a call's argument or code.
 """
 
+import functools
 import re
 import string
 from collections import Counter
@@ -41,6 +42,7 @@ class _Quoted(NamedTuple):
     block: tuple[str, str] | None = None  # a fenced block's language and code
 
 
+@functools.lru_cache(maxsize=2)  # Each answer of a reply is looked for in the same text.
 def unquoted(text: str) -> str:
     """The text with a NUL for each character of a quotation, a string, a call's argument or code. Lines stay."""
     pieces, position = [], 0

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterable
+from typing import ClassVar
 
 from vpo_jax.sandbox.choice import UNCONTAINED, choose_jail
 from vpo_jax.sandbox.jail import Jail
@@ -47,6 +48,8 @@ class SandboxedTask(SingleTurnTask):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ProgramTask(SandboxedTask):
     """The reading of code out of a reply."""
+
+    language: ClassVar[str] = "python"
 
     def parse(self, record: Record, text: str) -> str | None:
         """The last closed block that holds a solution, so not an example of its use; else the last Python block."""
