@@ -1,4 +1,7 @@
-"""What earlier releases wrote must keep opening. Never rewrite a folder of tests/stored: add one for a new format."""
+"""What earlier releases wrote must keep opening. Never rewrite a folder of tests/stored: add one for a new format.
+
+Each folder's next_steps.json holds the metrics that its own release gave when it resumed a copy, for steps 3 and 4.
+"""
 
 import json
 import shutil
@@ -8,6 +11,7 @@ import numpy as np
 import pytest
 
 import vpo_jax
+from tests.support import nearly
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -30,11 +34,12 @@ def test_a_stored_run_gives_its_logits_exports_and_goes_on(stored, run, rank):
 
     before, settings = vpo_jax.read_metrics(run), json.loads(Path(run, "config.json").read_text())["config"]
     assert settings["lora_rank"] == rank
-    vpo_jax.train(vpo_jax.TrainConfig(**settings | {"steps": 3} if rank else {"out": run, "steps": 3}))
-    *kept, added = vpo_jax.read_metrics(run)
-    assert kept == before and added["step"] == 3 and added["sampled_tokens"] > before[-1]["sampled_tokens"]
+    vpo_jax.train(vpo_jax.TrainConfig(out=run, steps=3))
     assert json.loads(Path(run, "config.json").read_text())["kept"] == [2]  # Other runs may have started from it.
-    assert added.keys() >= before[-1].keys()
+    vpo_jax.train(vpo_jax.TrainConfig(**settings | {"steps": 4}))  # Only step 4 shows the optimizer's stored state.
+    lines, expected = vpo_jax.read_metrics(run), json.loads(Path("next_steps.json").read_text())[run]
+    assert lines[:2] == before
+    assert [{x: line[x] for x in own} for line, own in zip(lines[2:], expected, strict=True)] == nearly(expected)
 
 
 def test_stored_tables_give_their_figures_and_a_report(stored):
