@@ -1,12 +1,14 @@
 import functools
-import itertools
 
 import jax
 import numpy as np
 import pytest
 
+from tests.methods import formulas
+from tests.methods.formulas import subset_credit
 from vpo_jax import kernels
-from vpo_jax.methods.base import bind, find_method
+from vpo_jax.config.options import own_options
+from vpo_jax.methods.base import find_method
 from vpo_jax.methods.vpo import alpha_at
 from vpo_jax.types import Rewards
 
@@ -18,7 +20,8 @@ METHODS = ["grpo", "dapo", "random_w", "gdpo", "maxrl", "max_at_k", "multi_axis"
 
 def run(name, scores, **changes):
     """The estimator that the trainer finds under this name."""
-    return np.asarray(jax.jit(bind(find_method(name), OPTIONS | changes).estimator)(KEY, scores))
+    estimator = find_method(name).estimator
+    return np.asarray(jax.jit(functools.partial(estimator, **own_options(estimator, OPTIONS | changes)))(KEY, scores))
 
 
 def make_scores(method):
@@ -66,18 +69,7 @@ def drawn_weights(count, sobol):
     return np.asarray(draw(alpha=np.array(OPTIONS["alpha"]), dim_mask=scores.dim_mask), float)
 
 
-def normalize(values):
-    if len(values) < 2 or np.std(values) < 1e-6:
-        return np.zeros(len(values))
-    return (values - np.mean(values)) / (np.std(values, ddof=1) + 1e-6)
-
-
-def subset_credit(values, k):
-    credit = np.zeros(len(values))
-    subsets = list(itertools.combinations(range(len(values)), min(k, len(values))))
-    for subset in map(list, subsets):
-        credit[subset] += values[subset].max() / len(subsets)
-    return credit
+normalize = functools.partial(formulas.normalize, ddof=1)
 
 
 def reference_group(method, scores, row, sobol):

@@ -4,12 +4,12 @@ import pytest
 
 import vpo_jax
 from tests.support import plan_of
-from vpo_jax.methods.base import bind, find_method
 from vpo_jax.methods.rlvp import rlvp
 from vpo_jax.methods.vpr import mc_pr, vpr
-from vpo_jax.tasks.environment import CREDITS, DIMENSIONS, ORACLE, PROGRESS, SUCCESS, VIOLATIONS
 from vpo_jax.types import Rewards
+from vpo_jax.zoo.tasks.rlvp.fileops import FileOps
 
+SUCCESS, ORACLE, VIOLATIONS, CREDITS, PROGRESS = range(5)
 RNG = np.random.default_rng(0)
 B, G, T = 3, 6, 5
 TURNS = RNG.integers(1, T + 1, (B, G))
@@ -21,7 +21,8 @@ LENGTHS, VALUES = RNG.integers(1, 9, (B, G, T)) * REAL, (RNG.random((B, G, T)) *
 SCORES = Rewards(*[None] * len(Rewards._fields))._replace(
     values=REWARDS[..., :1].sum(2, keepdims=True),
     turn_values=REWARDS[..., :1],
-    signals={name: REWARDS[..., i] for i, name in enumerate(DIMENSIONS) if i} | {"value": VALUES},
+    signals={name: REWARDS[..., i] for i, name in enumerate(["oracle", "violations", "credits", "progress"], 1)}
+    | {"value": VALUES},
     lengths=LENGTHS.sum(-1),
     turn_lengths=LENGTHS,
     mask=MASK,
@@ -75,10 +76,20 @@ VECTORS = SCORES._replace(
 )
 
 
+class WithOracle(FileOps):
+    def oracle(self, *_):
+        return True
+
+
+def estimator_of(method, **options):
+    """As a run binds it, on a task that has both rules and an oracle."""
+    return plan_of(task=WithOracle, method=method, method_options=options).parts[""].method.estimator
+
+
 @pytest.mark.parametrize("name", ["vpo", "vpo_pool", "gdpo", "random_w"])
 def test_turn_rewards_add_rlvp_without_its_outcome_and_vpr(name):
     def estimate(**options):
-        return np.asarray(jax.jit(bind(find_method(name), options).estimator)(jax.random.key(0), VECTORS))
+        return np.asarray(jax.jit(estimator_of(name, **options))(jax.random.key(0), VECTORS))
 
     plain, added = estimate(), estimate(path_penalty=0.5, path_bonus=0.1, oracle_weight=0.3)
     rules = rlvp(None, VECTORS, penalty=0.5, bonus=0.1, outcome_reward=False)
@@ -89,7 +100,7 @@ def test_turn_rewards_add_rlvp_without_its_outcome_and_vpr(name):
 
 def test_a_users_method_takes_turn_rewards_and_the_penalties_end():
     idle = vpo_jax.method(lambda key, rewards: 0.0 * rewards.turn_lengths, turn_rewards=True)
-    estimate = bind(idle, {"path_penalty": 1.0, "shaping_steps": 1}).estimator
+    estimate = estimator_of(idle, path_penalty=1.0, shaping_steps=1)
     assert estimate(None, VECTORS).any() and not estimate(None, VECTORS._replace(step=2)).any()
     with pytest.raises(vpo_jax.UserError, match="path_penalty is -1"):
         plan_of(task="fileops", method=idle, method_options={"path_penalty": "-1"})
