@@ -16,9 +16,9 @@ from vpo_jax.cli.main import run
 from vpo_jax.hardware import dry_run
 from vpo_jax.model import devices, logprobs, machine
 from vpo_jax.model.architecture import Architecture
-from vpo_jax.training.planning import Plan
+from vpo_jax.training.planning import Run
 
-programs, choose = dry_run.programs, machine.choose
+programs, for_training = dry_run.programs, machine.for_training
 
 
 def for_a_tpu(program: dry_run.Program) -> str:
@@ -28,15 +28,16 @@ def for_a_tpu(program: dry_run.Program) -> str:
         return jax.export.export(flat, platforms=["tpu"])(*leaves).mlir_module()
 
 
-def lowered_too(plan: Plan, architecture: Architecture, prompt_tokens: int) -> dict[str, dry_run.Program]:
-    on_tpu = dataclasses.replace(plan, model=dataclasses.replace(plan.model, attention="splash"))
+def lowered_too(planned: Run, architecture: Architecture, prompt_tokens: int) -> dict[str, dry_run.Program]:
+    splash = dataclasses.replace(planned.plan.machine, attention="splash")
+    on_tpu = dataclasses.replace(planned, plan=dataclasses.replace(planned.plan, machine=splash))
     for name, program in programs(on_tpu, architecture, prompt_tokens).items():
         print(f"{name} lowers for a TPU, with {for_a_tpu(program).count('@tpu_custom_call')} Pallas calls", flush=True)
-    return programs(plan, architecture, prompt_tokens)
+    return programs(planned, architecture, prompt_tokens)
 
 
 if __name__ == "__main__":
     devices._MEMORY["H100"], logprobs._HEAD_LOGITS["gpu"] = devices._MEMORY["v5 lite"], logprobs._HEAD_LOGITS["tpu"]
-    machine.choose = lambda values, shape, found: choose(values, shape, found._replace(platform="tpu"))
+    machine.for_training = lambda x, shape, found, *rest: for_training(x, shape, found._replace(platform="tpu"), *rest)
     dry_run.programs = lowered_too
     run(["train", "--dry_run", *sys.argv[1:]])

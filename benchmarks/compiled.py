@@ -18,7 +18,7 @@ import numpy as np
 from absl import app, flags
 
 from vpo_jax import TrainConfig
-from vpo_jax.config.plan import Sampling
+from vpo_jax.config.plan import STANDARD, Sampling
 from vpo_jax.hardware import dry_run, topologies
 from vpo_jax.model import machine
 from vpo_jax.model.architecture import Architecture, read_architecture
@@ -33,12 +33,12 @@ from vpo_jax.sampling.draw import Distribution
 from vpo_jax.sampling.layout import Layout
 from vpo_jax.sampling.protocol import Request
 from vpo_jax.tasks.registry import make_task
-from vpo_jax.training.planning import Plan, make_plan
+from vpo_jax.training.planning import OpenTask, Run, plan_run
 
 flags.DEFINE_string("model", str(Path(__file__).parent / "models/qwen3-1.7b"), "a folder with a config.json")
 flags.DEFINE_integer("layers", 0, "fewer than the model's make a quick check; the settings stay the whole model's")
 flags.DEFINE_string("slice", "h100:8", "the 8 devices whose compiler counts the collectives")
-flags.DEFINE_list("parts", ["decode", "steps", "gradient", "slice"], "which to measure")
+flags.DEFINE_list("counts", ["decode", "steps", "gradient", "slice"], "which to measure")
 flags.DEFINE_integer("largest", 0, "also list so many of the instructions that count most")
 FLAGS = flags.FLAGS
 
@@ -47,13 +47,16 @@ V5E = Devices("tpu", "TPU v5 lite", 8, 1, int(15.75 * 2**30), True)
 Line = tuple[str, float, str, float]  # what, its value, the unit, and the most that it may be
 
 
-def plan_for(topology: str, like: Devices | None = None, **given: object) -> tuple[Plan, Architecture]:
+def run_for(topology: str, like: Devices | None = None, **given: object) -> tuple[Run, Architecture]:
     """A step of 128 × 8 replies, with the defaults of these devices, or of those that it is `like`."""
     shape, devices = read_architecture(Path(FLAGS.model)), topologies.devices(topology)
     config = TrainConfig(**{"task": "maze", "max_prompt_tokens": PROMPT, "max_new_tokens": 2048, **given})
-    config = TrainConfig(**machine.fit(vars(config), shape, like or Devices.of(devices)))
-    plan = make_plan(config, make_task("maze"), (), make_mesh(config.mesh, devices), shape.context)
-    return plan, dataclasses.replace(shape, layers=FLAGS.layers or shape.layers)
+    if like:
+        load = machine.Load(config.lora_rank, PROMPT, config.max_new_tokens or 0)
+        fitted = machine.for_training(config, shape, like, load, STANDARD.cpu_micro_batch_tokens)
+        config = dataclasses.replace(config, **vars(fitted))
+    run = plan_run(config, {"": OpenTask(config.parts[""], make_task("maze"), ())}, shape, devices)
+    return run, dataclasses.replace(shape, layers=FLAGS.layers or shape.layers)
 
 
 def gigabytes(counts: collections.Counter[str]) -> float:
@@ -64,15 +67,15 @@ def gigabytes(counts: collections.Counter[str]) -> float:
 
 def decode() -> list[Line]:
     """The floor is one reading of the weights and the cache, here for 3 prompts with 8 rows of 1,024 tokens each."""
-    program = dry_run.programs(*plan_for("h100:1", prompts_per_step=3, max_new_tokens=1024), PROMPT)["decode"]
+    program = dry_run.programs(*run_for("h100:1", prompts_per_step=3, max_new_tokens=1024), PROMPT)["decode"]
     module, floor = hlo.Module(program.compiled.as_text()), bytes_per_device(program.arguments[:3]) / 1e9
     traffic = gigabytes(module.traffic(module.largest_loop()))
     return [(f"H100, traffic for a decoded token (floor {floor:.2f} GB)", traffic, "GB", 1.3 * floor)]
 
 
 def steps() -> list[Line]:
-    plan, _ = plan_for("h100:1")
-    layout = dry_run.layout_of(plan, read_architecture(Path(FLAGS.model)), PROMPT)
+    run, _ = run_for("h100:1")
+    layout = dry_run.layout_of(run, read_architecture(Path(FLAGS.model)), PROMPT)
     count, mean = token_steps(layout)
     return [(f"H100, token steps for 128 × 8 replies of {mean:.0f} tokens on average", count, "steps", 8000)]
 
@@ -102,8 +105,8 @@ def token_steps(layout: Layout) -> tuple[int, float]:
 
 def gradient() -> list[Line]:
     """Over one prompt and 8 replies of 640 tokens. Scores have an axis of heads, and two of tokens."""
-    plan, shape = plan_for("h100:1", max_new_tokens=640)
-    module = hlo.Module(dry_run.programs(plan, shape, PROMPT)["gradient"].compiled.as_text())
+    run, shape = run_for("h100:1", max_new_tokens=640)
+    module = hlo.Module(dry_run.programs(run, shape, PROMPT)["gradient"].compiled.as_text())
     scores = [
         size
         for x, _ in module.executed()
@@ -118,15 +121,15 @@ def gradient() -> list[Line]:
 
 
 def on_a_slice() -> list[Line]:
-    plan, shape = plan_for(FLAGS.slice, V5E)
-    programs = dry_run.programs(plan, shape, PROMPT, memory=V5E.memory)
+    run, shape = run_for(FLAGS.slice, V5E)
+    programs = dry_run.programs(run, shape, PROMPT, memory=V5E.memory)
     sampler = hlo.Module(programs["decode"].compiled.as_text())
     gathered = collections.Counter(
         {x: n for x, n in sampler.collectives(sampler.largest_loop()).items() if "all-gather" in x}
     )
     peak = max(program.bytes_per_device() for program in programs.values()) / 2**30
-    plan, shape = plan_for(FLAGS.slice, V5E, max_new_tokens=640, micro_batch_tokens=6144)
-    module = hlo.Module(dry_run.programs(plan, shape, PROMPT)["gradient"].compiled.as_text())
+    run, shape = run_for(FLAGS.slice, V5E, max_new_tokens=640, micro_batch_tokens=6144)
+    module = hlo.Module(dry_run.programs(run, shape, PROMPT)["gradient"].compiled.as_text())
     smallest = shape.width * shape.kv_heads * shape.head_dim * 2 / 1e6
     return [
         (
@@ -141,10 +144,10 @@ def on_a_slice() -> list[Line]:
 
 
 def main(_: list[str]) -> int:
-    parts, missed = {"decode": decode, "steps": steps, "gradient": gradient, "slice": on_a_slice}, False
+    counts, missed = {"decode": decode, "steps": steps, "gradient": gradient, "slice": on_a_slice}, False
     print("| | count | at most | |\n|---|---|---|---|")
-    for name in FLAGS.parts:
-        for what, value, unit, limit in parts[name]():
+    for name in FLAGS.counts:
+        for what, value, unit, limit in counts[name]():
             bound, verdict = (f"{limit:.4g}", "met" if value <= limit else "MISSED") if limit < np.inf else ("", "")
             print(f"| {what} | {value:.4g} {unit} | {bound} | {verdict} |", flush=True)
             missed |= value > limit

@@ -1,4 +1,4 @@
-"""Times a mixture of experts with a few of them active, beside the same mixture with all of them active.
+"""Times a mixture of experts with a few of them active, beside the same with all of them active.
 
 python benchmarks/experts.py
 """
@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from absl import app, flags
 
-from vpo_jax.model.experts import Experts, mixture
+from vpo_jax.model.experts import Experts, mixture_of_experts
 from vpo_jax.model.mesh import make_mesh
 
-flags.DEFINE_integer("experts", 32, "in the mixture")
+flags.DEFINE_integer("experts", 32, "in all")
 flags.DEFINE_integer("active", 2, "for each token")
 flags.DEFINE_integer("tokens", 4096, "in the batch")
 flags.DEFINE_integer("width", 512, "of a token's hidden state")
@@ -25,7 +25,7 @@ FLAGS = flags.FLAGS
 
 
 def forward(active: int, x: jax.Array, router: jax.Array, experts: Experts) -> jax.Array:
-    return mixture(make_mesh("fsdp=1"), x, router, experts, active=active, normalize=True)[0]
+    return mixture_of_experts(make_mesh("fsdp=1"), x, router, experts, active=active, normalize=True)[0]
 
 
 def both_passes(active: int, *inputs: jax.Array) -> object:

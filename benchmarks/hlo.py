@@ -23,7 +23,7 @@ _UPDATE_AT = {"dynamic-update-slice": 1, "scatter": 2}  # which operand holds th
 class Instruction:
     name: str
     kind: str
-    arrays: list[tuple[str, tuple[int, ...]]]  # the type and shape of each result
+    arrays: list[tuple[str, tuple[int, ...]]]  # the dtype and shape of each result
     operands: list["Instruction"]
     attributes: str
     is_root: bool
@@ -113,8 +113,8 @@ class Module:
 
     def _needed(self, fusion: list[Instruction], value: Instruction) -> int:
         uses = [(x, i) for x in fusion for i, operand in enumerate(x.operands) if operand is value]
-        parts = [self._needed(fusion, x) if x.kind == "bitcast" else self._read(x, i) for x, i in uses]
-        return value.size if value.is_root else min(value.size, sum(parts))
+        reads = [self._needed(fusion, x) if x.kind == "bitcast" else self._read(x, i) for x, i in uses]
+        return value.size if value.is_root else min(value.size, sum(reads))
 
     def _written(self, instruction: Instruction) -> int:
         inside = self.called(instruction) if instruction.kind == "fusion" else [instruction]

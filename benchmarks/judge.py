@@ -59,9 +59,9 @@ def time_rounds(judge: vpo_jax.Judge, concurrency: int | None) -> list[float]:
         scorer.pool.wait_ready()
         for _ in range(FLAGS.rounds):
             started = time.perf_counter()
-            parts = list(scorer.score([Job(i, state, str(i), 1)] for i in range(FLAGS.rollouts)))
+            batches = list(scorer.score([Job(i, state, str(i), 1)] for i in range(FLAGS.rollouts)))
             seconds.append(time.perf_counter() - started)
-            outcomes = {i: outcome for part in parts for i, outcome in part.items()}
+            outcomes = {i: outcome for batch in batches for i, outcome in batch.items()}
             found = {i: x.candidates[0].rewards[0] if isinstance(x, Feedback) else x for i, x in outcomes.items()}
             assert found == {i: i % 10 / 10 for i in range(FLAGS.rollouts)}, found
     return seconds

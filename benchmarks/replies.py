@@ -17,10 +17,10 @@ FLAGS.set_default("name", "maze_hard")
 
 
 def bests(pool: Sequence[CandidateRow]) -> list[float]:
-    """Under weights from Dirichlet(1). Answers that are moved to another reply keep their place in it."""
+    """Under weights from Dirichlet(1). Answers that are moved to another reply keep their position in it."""
     replies = len({row.rollout for row in pool})
     scores = (objective_matrix(pool)[1] @ draw_weights(pool).T).reshape(replies, len(pool) // replies, -1)
-    mixed = np.stack([np.roll(scores[:, place], place, 0) for place in range(scores.shape[1])], 1)
+    mixed = np.stack([np.roll(scores[:, position], position, 0) for position in range(scores.shape[1])], 1)
     return [scores.max(1).mean(), mixed.max(1).mean()]
 
 

@@ -2,6 +2,9 @@
 
     python benchmarks/served.py --endpoint=http://127.0.0.1:8080/v1
 
+Make the model with `python benchmarks/peers/to_gguf.py smol.gguf`, and start
+`llama-server -m smol.gguf --host 127.0.0.1 --port 8080 -np 8 -c 4096 --jinja`.
+
 It prints a Markdown table, and fails if the two differ by more than their intervals allow.
 """
 
@@ -24,8 +27,8 @@ SHARED = {"task": f"{Path(__file__).parents[1]}/examples/slogan.py:slogan", "max
 
 
 def both(**settings: object) -> list[Evaluation]:
-    places = {"model": MODEL}, {"endpoint": FLAGS.endpoint, "model": FLAGS.served_model}
-    return [vpo_jax.evaluate(vpo_jax.EvalConfig(**SHARED, **place, **settings)) for place in places]
+    policies = {"model": MODEL}, {"endpoint": FLAGS.endpoint, "model": FLAGS.served_model}
+    return [vpo_jax.evaluate(vpo_jax.EvalConfig(**SHARED, **policy, **settings)) for policy in policies]
 
 
 def main(_: list[str]) -> None:

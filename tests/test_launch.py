@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import os
 import shlex
@@ -6,15 +7,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from vpo_jax.run.mixture import open_mixture
 
 from tests.model.test_machine import DEVICES, MODELS, SHAPES
 from vpo_jax import EvalConfig, SearchConfig, TrainConfig
 from vpo_jax.cli import flags
+from vpo_jax.config.plan import Machine
 from vpo_jax.model import machine
-from vpo_jax.model.mesh import make_mesh, parse_mesh
+from vpo_jax.model.mesh import parse_mesh
 from vpo_jax.tasks.registry import TASKS, make_task
-from vpo_jax.training.planning import make_plan
+from vpo_jax.training.planning import OpenTask, open_tasks, plan_run
 
 LAUNCH = Path(__file__).parents[1] / "launch"
 AWKWARD = "--out=runs/it's $(a) b"
@@ -37,7 +38,7 @@ def test_a_recipe_builds_its_config(recipe, caplog):
     assert config.task in TASKS and config.model.startswith("Qwen/") and config.seed == 3
     assert "# Ours" in recipe.read_text()
     task = make_task("math" if config.task == "preference" else config.task, config.task_options)  # It needs models.
-    plan = make_plan(config, task, [{}] * 1000, make_mesh(), 32768)
+    plan = plan_run(config, {"": OpenTask(next(iter(config.parts.values())), task, [{}] * 1000)}, SHAPES["1.7b"]).plan
     assert plan.schedule.steps == (config.steps or -(-config.epochs * 1000 // config.prompts_per_step))
     assert "does not read" not in caplog.text
     # With --data, evaluation needs --eval_data too, so a recipe that asks for the first cannot turn it on.
@@ -51,7 +52,7 @@ def test_reves_mixes_code_and_maths(tmp_path):
     (tmp_path / "config.json").write_text((MODELS / "qwen3-1.7b" / "config.json").read_text())
     own = [f"--data={tmp_path}/code.jsonl", f"--mixture.math.data={tmp_path}/math.jsonl", f"--model={tmp_path}"]
     (config,), _ = flags.parse("train", [TrainConfig], [f"--flagfile={LAUNCH}/recipes/reves.flags", *own])
-    setups = [part.setup for part in open_mixture(config).step.parts.values()]
+    setups = [part.setup for part in plan_run(config, open_tasks(config), SHAPES["1.7b"]).parts.values()]
     assert [(x.task.name, x.prompts_per_step, x.revisions) for x in setups] == [("code", 64, 8), ("math", 64, 8)]
 
 
@@ -61,8 +62,10 @@ def test_a_machines_recipe_sets_a_mesh_that_uses_it_all_and_fits(name, devices, 
     (config,), _ = flags.parse("train", [TrainConfig], [f"--flagfile=launch/recipes/machines/{name}.flags"])
     shape, devices = SHAPES[config.model.removeprefix("Qwen/Qwen3-").lower()], DEVICES[devices]
     assert math.prod(parse_mesh(config.mesh, 0)) == devices.count_per_slice
-    assert not machine.choose(vars(config), shape, devices)
-    assert machine.update_bytes(vars(config), shape, devices) < 0.9 * devices.memory
+    given = {field.name: getattr(config, field.name) for field in dataclasses.fields(Machine)}
+    load = machine.Load(config.lora_rank, config.max_prompt_tokens or 0, config.max_new_tokens or 0)
+    assert all(given.values())
+    assert machine.update_bytes(Machine(**given), shape, devices, load) < 0.9 * devices.memory
 
 
 def test_the_transfer_recipe_evaluates_a_run_on_each_benchmark_in_a_folder_of_its_own():

@@ -19,14 +19,13 @@ _MODULES = {
     "methods.base": "method",
     "methods.step": "Setup Step",
     "model.policy": "Policy",
-    "config.evaluation": "EvalConfig ServeConfig",
+    "config.evaluation": "EvalConfig SearchConfig ServeConfig",
     "config.settings": "TrainConfig",
     "evaluation.evaluate": "evaluate",
     "store.loading": "export load_policy",
     "training.train": "train",
     "training.trainer": "Trainer",
     "sampling.generate": "generate",
-    "search.config": "SearchConfig",
     "search.run": "run_search",
     "serving.serve": "serve",
     "zoo.studies.run": "run_study",
@@ -45,7 +44,11 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names.s
 
 if TYPE_CHECKING:  # Editors and type checkers read the same names here.
     from vpo_jax import kernels as kernels
-    from vpo_jax.config.evaluation import EvalConfig as EvalConfig, ServeConfig as ServeConfig
+    from vpo_jax.config.evaluation import (
+        EvalConfig as EvalConfig,
+        SearchConfig as SearchConfig,
+        ServeConfig as ServeConfig,
+    )
     from vpo_jax.config.settings import TrainConfig as TrainConfig
     from vpo_jax.errors import UserError as UserError
     from vpo_jax.evaluation.candidates import read_candidates as read_candidates
@@ -58,7 +61,6 @@ if TYPE_CHECKING:  # Editors and type checkers read the same names here.
     from vpo_jax.methods.step import Setup as Setup, Step as Step
     from vpo_jax.model.policy import Policy as Policy
     from vpo_jax.sampling.generate import generate as generate
-    from vpo_jax.search.config import SearchConfig as SearchConfig
     from vpo_jax.search.run import run_search as run_search
     from vpo_jax.serving.serve import serve as serve
     from vpo_jax.store.loading import export as export, load_policy as load_policy

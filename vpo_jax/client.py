@@ -49,8 +49,8 @@ class Client:
     """Sends the given key to the given server, and nothing else of the environment's. It belongs to one event loop."""
 
     def __init__(self, url: str, key: str, timeout: float) -> None:
-        openai, parts = import_extra("openai", "openai"), urllib.parse.urlsplit(url)
-        login, _, host = parts.netloc.rpartition("@")  # A login goes in a header, since the HTTP library logs URLs.
+        openai, address = import_extra("openai", "openai"), urllib.parse.urlsplit(url)
+        login, _, host = address.netloc.rpartition("@")  # A login goes in a header, since the HTTP library logs URLs.
         user, _, password = map(urllib.parse.unquote, login.partition(":"))
         basic = base64.b64encode(f"{user}:{password}".encode()).decode() if login else ""
         self._secrets, self._timeout = [x for x in (basic, key, password or user) if x], timeout
@@ -61,7 +61,7 @@ class Client:
             default_headers = headers  # The client's own come from OPENAI_* variables, which are for another service.
 
         self._openai = Isolated(
-            base_url=parts._replace(netloc=host).geturl(),
+            base_url=address._replace(netloc=host).geturl(),
             api_key=key or "none",
             timeout=None,  # The client's timeout is for each read, and its retries miss a broken answer.
             max_retries=0,
@@ -70,7 +70,7 @@ class Client:
                 mounts=dict.fromkeys(("all://localhost", "all://127.0.0.1", "all://[::1]")),  # without a proxy
             ),
         )
-        self._completions = self._openai.chat.completions  # This imports much, which no try's timeout should count.
+        self._completions = self._openai.chat.completions  # The lookup imports much, so no try's timeout counts it.
 
     async def __aenter__(self) -> Self:
         return self
@@ -106,7 +106,7 @@ class Client:
         return re.sub("|".join(patterns), "***", str(text)) if patterns else str(text)
 
     async def _retried(self, ask: Callable[[], Awaitable[_T]], retries: int) -> _T:
-        """It takes at most `retries + 1` timeouts and `retries` times `MAX_PAUSE`."""
+        """A request takes at most `retries + 1` timeouts and `retries` times `MAX_PAUSE`."""
         import openai
 
         for tries in itertools.count():
@@ -166,12 +166,14 @@ def key_in(variable: str) -> str:
 def check_url(url: str, what: str, key_variable: str, *, stored: bool = True) -> None:
     """No message repeats the URL, since it may hold a key."""
     try:
-        parts = urllib.parse.urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not re.search(r"\s", url)
+        address = urllib.parse.urlsplit(url)
+        valid = (
+            address.scheme in ("http", "https") and address.hostname and address.port != 0 and not re.search(r"\s", url)
+        )
     except ValueError:
         valid = False
-    if not valid or parts.path.rstrip("/").endswith("/completions"):
+    if not valid or address.path.rstrip("/").endswith("/completions"):
         raise UserError(f"{what} takes a server's base URL, as in http://127.0.0.1:8000/v1.")
-    if parts.query or parts.fragment or (stored and "@" in parts.netloc):
+    if address.query or address.fragment or (stored and "@" in address.netloc):
         banned = "is stored, so it may hold no user, password or query" if stored else "may hold no query"
         raise UserError(f"{what} {banned}. Put a key in the environment variable {key_variable}.")

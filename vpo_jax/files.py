@@ -42,7 +42,7 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the whole new one, never a part."""
+    """A reader sees the old file or the whole new one, never a piece."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        error = error.__cause__ if isinstance(error.__cause__, OSError) else error  # That of a file within `path`.
+        error = error.__cause__ if isinstance(error.__cause__, OSError) else error  # the error of an inner `writing`
         remedy = "Free some space or make it writable, and run the same command again."
         raise type(error)(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
 
@@ -118,10 +118,10 @@ def claim(folder: Path, kind: str, changes: Sequence[str] | None, names: Iterabl
     folder.mkdir(parents=True, exist_ok=True)
 
 
-def require_same(place: object, kind: str, changes: Sequence[str]) -> None:
+def require_same(folder: object, kind: str, changes: Sequence[str]) -> None:
     if changes:
         raise UserError(
-            f"{place} holds a different {kind}: {'; '.join(changes)}. Pass the same settings, or choose another --out."
+            f"{folder} holds a different {kind}: {'; '.join(changes)}. Pass the same settings, or choose another --out."
         )
 
 
@@ -144,3 +144,9 @@ def _canonical(value: object) -> object:
         return float({"true": 1, "yes": 1, "false": 0, "no": 0}.get(text.lower(), text))
     except ValueError:
         return _canonical(text.split("+")) if "+" in text else None if text.lower() == "none" else text
+
+
+def cache_folder() -> Path:
+    """Where warm starts and compiled programs are kept. All of it can be made again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vpo_jax"
+    return Path(os.environ.get("VPO_CACHE") or default).resolve()

@@ -35,7 +35,7 @@ def test_traffic_counts_a_loops_trips_and_only_the_slices_that_they_touch():
 @pytest.mark.skipif(not COMPILER.exists(), reason="it needs `make h100-compiler`")
 def test_on_an_h100_a_token_reads_little_more_than_it_must_and_the_gradient_holds_no_scores():
     command = [BENCHMARKS / "with_h100_compiler.sh", sys.executable, BENCHMARKS / "compiled.py"]
-    done = subprocess.run([*command, "--layers=2", "--parts=decode,gradient"], capture_output=True, text=True)
+    done = subprocess.run([*command, "--layers=2", "--counts=decode,gradient"], capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.count("| met |") == 2, done.stdout + done.stderr
 
 
@@ -43,7 +43,7 @@ def test_an_h100s_cache_gives_enough_rows_for_under_8000_token_steps(monkeypatch
     """While requests wait, at most a sixteenth of the rows are idle. After that, no reply outlasts its limit."""
     monkeypatch.setattr(ModelSpec, "on_cpu", False)
     spec = ModelSpec(read_architecture(BENCHMARKS / "models/qwen3-1.7b"), make_mesh("fsdp=1"), "bfloat16")
-    layout = lay_out(spec, 300_000, count=128, group=8, places=1024, room=2048)
+    layout = lay_out(spec, 300_000, count=128, group=8, positions=1024, room=2048)
     assert 128 * 8 * 580 / (layout.rows[0] * 15 / 16) + 2048 < 8000
     assert layout.pages * layout.page > 1.5 * 580 * layout.rows[0]
 

@@ -9,7 +9,7 @@ from tests.support import plan_of
 from vpo_jax import EvalConfig, TrainConfig, UserError, evaluate, train
 from vpo_jax.credentials import HIDDEN
 from vpo_jax.data.held_out import is_training_data
-from vpo_jax.evaluation import plan as testbed
+from vpo_jax.evaluation.plan import EvalPlan, inherit, training_label
 from vpo_jax.evaluation.runs import read_runs
 from vpo_jax.files import write_json
 from vpo_jax.store.description import describe
@@ -29,8 +29,9 @@ def home(tmp_path, monkeypatch):
 def described(folder, **settings):
     """A stored run, with other settings."""
     shutil.copytree(STORED / "full", folder, ignore=shutil.ignore_patterns("eval", "vpo_jax.json"))
-    plan = plan_of(task="n_queens", method="grpo", context=8192, **settings)
-    write_json(folder / "config.json", describe(plan.settings, (), plan.evaluation.tests))
+    plan = plan_of(task="n_queens", method="grpo", context=8192, **settings).plan
+    prompting = {"candidates": 1, "goal": None}
+    write_json(folder / "config.json", describe(plan.settings(), prompting=prompting, checksums={}, code={}))
     return EvalConfig(run=folder)
 
 
@@ -67,11 +68,8 @@ def test_neither_training_nor_a_run_is_evaluated_on_the_training_file(home):
     config = described(home / "run", data="~/train.jsonl")
     for data in (None, "~/train.jsonl"):
         with pytest.raises(UserError, match="Pass unseen records"):
-            testbed.EvalPlan.open(dataclasses.replace(config, data=data), inside_run="eval")
-    assert (
-        len(testbed.EvalPlan.open(dataclasses.replace(config, data="~/test.jsonl"), inside_run="eval").tests.records)
-        == 1
-    )
+            EvalPlan.open(dataclasses.replace(config, data=data), inside_run="eval")
+    assert len(EvalPlan.open(dataclasses.replace(config, data="~/test.jsonl"), inside_run="eval").tests.records) == 1
 
 
 def test_the_runs_dtype_holds_unless_another_is_given(home):
@@ -81,7 +79,7 @@ def test_the_runs_dtype_holds_unless_another_is_given(home):
         dataclasses.replace(config, dtype="float32"),
         EvalConfig(model=home / "run" / "model", task="circle_packing"),
     )
-    assert [testbed.EvalPlan.open(x, inside_run=None).model.dtype for x in configs] == ["bfloat16", *["float32"] * 2]
+    assert [EvalPlan.open(x, inside_run=None).model.machine.dtype for x in configs] == ["bfloat16", *["float32"] * 2]
 
 
 @pytest.mark.parametrize("left_by_training", [False, True])
@@ -89,7 +87,7 @@ def test_a_folder_holds_results_of_one_thing(home, left_by_training):
     config = described(home / "run", eval_data="~/test.jsonl", task_options={"size": "6"})
 
     def claim(**changes):
-        opened = testbed.EvalPlan.open(dataclasses.replace(config, **changes), inside_run="eval")
+        opened = EvalPlan.open(dataclasses.replace(config, **changes), inside_run="eval")
         opened.claim()
         return {name: x for name, x in opened.label.items() if name != "seed"}
 
@@ -110,14 +108,15 @@ def test_a_secret_is_asked_for_again_and_uncontained_is_never_inherited(home):
     description["config"]["task_options"] = {"size": 6, "api_key": HIDDEN, "uncontained": True}
     write_json(home / "run/config.json", description)
     with pytest.raises(UserError, match="Pass --task_options=api_key=VALUE"):
-        testbed.EvalPlan.open(config, inside_run="eval")
+        EvalPlan.open(config, inside_run="eval")
     for given, options in [
         ({"api_key": "hunter2"}, {"size": 6, "api_key": "hunter2"}),
         ({"uncontained": False}, {"size": 6, "api_key": HIDDEN, "uncontained": False}),
         ({"max_blanks": 2}, {"max_blanks": 2}),
     ]:
-        assert testbed.inherit(vars(config) | {"task_options": given})[0]["task_options"] == options
-    label = testbed.training_label(description["config"] | {"task_options": {"api_key": "x", "uncontained": True}})
+        assert inherit(dataclasses.replace(config, task_options=given))[0].task_options == options
+    tests = EvalPlan.open(described(home / "plain", eval_data="~/test.jsonl"), inside_run=None).tests
+    label = training_label(description["config"] | {"task_options": {"api_key": "x", "uncontained": True}}, tests)
     assert label["task_options"] == {"api_key": HIDDEN}
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from vpo_jax.evaluation import plots
 from vpo_jax.evaluation.candidates import CandidateRow
+from vpo_jax.evaluation.curves import step_panels
 from vpo_jax.evaluation.metrics import Estimates
 from vpo_jax.evaluation.sections import best_at_k_panels
 
@@ -28,7 +29,7 @@ def test_the_close_up_spans_only_the_large_k_and_each_curve_has_its_band():
 
 def test_names_are_drawn_as_written_and_the_callers_settings_are_kept():
     name, before = r"_$\nosuchcommand$", dict(matplotlib.rcParams)
-    figure = plots.history_figure({name: [{"step": 1, name: 0.5}]}, [name], plots.line_styles([name]))
+    figure = plots.panels_figure(step_panels({name: [{"step": 1, name: 0.5}]}, [name]), plots.line_styles([name]))
     figure.savefig(io.BytesIO(), dpi=30)
     assert figure.axes[0].get_title() == figure.legends[0].get_texts()[0].get_text() == name
     assert dict(matplotlib.rcParams) == before
@@ -37,7 +38,7 @@ def test_names_are_drawn_as_written_and_the_callers_settings_are_kept():
 def test_smoothing_skips_gaps_and_keeps_the_level_at_both_ends():
     history = [{"step": step, "kl": 2 + (-1) ** step} for step in range(400)]
     history += [{"step": 400, "kl": None}, {"step": 401, "kl": float("nan")}, {"step": 402}]
-    (line,) = plots.history_figure({"a": history}, ["kl"], plots.line_styles("a")).axes[0].lines
+    (line,) = plots.panels_figure(step_panels({"a": history}, ["kl"]), plots.line_styles("a")).axes[0].lines
     assert list(line.get_ydata()) == pytest.approx([2] * 400, abs=0.1)
 
 

@@ -8,11 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support import plan_of
+from vpo_jax import TrainConfig
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow, read_candidates, write_candidates
 from vpo_jax.evaluation.curves import over_evaluations
 from vpo_jax.evaluation.report import write_report
 from vpo_jax.evaluation.runs import read_runs
+from vpo_jax.files import write_json
+from vpo_jax.store.description import describe, read_description
 
 MARKUP = r"<i id='x'>$\nosuch$ & {{ 7 * 7 }}"
 
@@ -324,3 +328,16 @@ def test_a_report_replaces_only_a_report_and_only_with_a_whole_one(tmp_path, mon
     with pytest.raises(UserError, match=r"report\.html: No space left on device\. Free"):
         report(tmp_path, run)
     assert [path.read_text() for path in out.parent.iterdir()] == [page]
+
+
+@pytest.mark.parametrize("stored", ["format-1", "format-2"])
+def test_an_old_run_differs_from_todays_of_the_same_settings_only_in_what_was_changed(tmp_path, stored):
+    old = Path(__file__).parents[1] / "stored" / stored / "full"
+    description = read_description(old)
+    settings = {name: x for name, x in description["config"].items() if name != "method_options"}
+    options = {"k": description["config"]["method_options"]["k"], "alpha": 2.0}
+    plan = plan_of(TrainConfig(**settings, method_options=options), context=8192).plan
+    today = describe(plan.settings(), prompting=description["prompting"], checksums={}, code={})
+    write_json(tmp_path / "new/config.json", today | {"versions": description["versions"]})
+    page = report(tmp_path, old, tmp_path / "new")
+    assert table_rows(re.search("differs in.*?</table>", page, re.S)[0]) == {"method_options.alpha": ["1.0", "2.0"]}

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import assert_trees_close
 from vpo_jax.model import experts
-from vpo_jax.model.experts import Experts, Shared, mixture
+from vpo_jax.model.experts import Experts, Shared, mixture_of_experts
 from vpo_jax.model.mesh import make_mesh
 
 COUNT, ACTIVE, WIDTH, EXPERT_WIDTH = 6, 2, 16, 10
@@ -27,7 +27,7 @@ EXPERTS = Experts(*normal(2, COUNT, EXPERT_WIDTH, WIDTH), normal(COUNT, WIDTH, E
 
 
 def routed(x, router, weights, mesh="fsdp=1", normalize=True, **others):
-    return mixture(make_mesh(mesh), x, router, weights, active=ACTIVE, normalize=normalize, **others)
+    return mixture_of_experts(make_mesh(mesh), x, router, weights, active=ACTIVE, normalize=normalize, **others)
 
 
 def dense(x, router, weights):

@@ -9,7 +9,7 @@ from tests.model.fused import needs_cudnn, stand_in
 from tests.support import SMALL, assert_trees_close, plain_logprobs, repeated, small_policy
 from vpo_jax.model import attention, backends, blocked, cudnn, logprobs, pallas, splash
 from vpo_jax.model.decoder import ModelSpec, abstract_params
-from vpo_jax.model.logprobs import Softmax, continuation_logprobs
+from vpo_jax.model.logprobs import Softmax, continuation_routes
 from vpo_jax.model.mesh import make_mesh
 from vpo_jax.model.policy import Policy, decoder_of
 from vpo_jax.sampling.padding import pad_prompts
@@ -25,7 +25,7 @@ SOFTMAX = Softmax(0.7, 44)
 
 def shared(policy, prompts=PROMPTS, tokens=TOKENS, lengths=LENGTHS, packed=96):
     padded = pad_prompts(prompts, len(prompts))
-    return continuation_logprobs(decoder_of(policy), padded, tokens, lengths, packed=packed, softmax=SOFTMAX)
+    return continuation_routes(decoder_of(policy), padded, tokens, lengths, packed=packed, softmax=SOFTMAX)[:2]
 
 
 def values_and_gradient(policy):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pickle
+import re
 from pathlib import Path
 
 import jax
@@ -11,14 +12,17 @@ import pytest
 from tests.model.test_mesh import MACHINES, gpus
 from tests.support import SMALL
 from vpo_jax import EvalConfig, ServeConfig, TrainConfig
-from vpo_jax.evaluation import plan as testbed
+from vpo_jax.config.plan import Machine
+from vpo_jax.evaluation.plan import EvalPlan
 from vpo_jax.model import machine
 from vpo_jax.model.architecture import read_architecture
 from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.devices import Devices
 from vpo_jax.model.mesh import make_mesh, parse_mesh
-from vpo_jax.store.description import describe, stored_run
-from vpo_jax.training.planning import open_plan
+from vpo_jax.store.description import describe
+from vpo_jax.store.loading import ModelSource
+from vpo_jax.store.resume import stored_run, with_stored_settings
+from vpo_jax.training.planning import open_tasks, plan_run
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 SHAPES = {size: read_architecture(MODELS / f"qwen3-{size}") for size in ("1.7b", "8b")}
@@ -26,8 +30,22 @@ DEVICES = {name: Devices.of(x) for name, x in (MACHINES | {"1 H100": gpus(1)}).i
 FAST = {"dtype": "bfloat16", "attention": "auto", "cache_tokens": "auto"}
 
 
-def chosen(size, name, config=TrainConfig, **given):
-    return machine.choose(vars(config(**given)), SHAPES[size], DEVICES[name])
+def fitted(config, shape, devices):
+    if not isinstance(config, TrainConfig):
+        return machine.for_sampling(config, shape, devices)
+    load = machine.Load(config.lora_rank, config.max_prompt_tokens or 0, config.max_new_tokens or 0)
+    return machine.for_training(config, shape, devices, load, cpu_tokens=2048)
+
+
+def chosen(size, name, kind=TrainConfig, **given):
+    """The values of the flags that the config has and leaves out. Those that are given must hold."""
+    found = vars(fitted(config := kind(**given), SHAPES[size], DEVICES[name]))
+    assert all(found[flag] == given[flag] for flag in given if flag in found)
+    return {flag: value for flag, value in found.items() if getattr(config, flag, "no flag") is None}
+
+
+def update_bytes(shape, name, **settings):
+    return machine.update_bytes(Machine(**FAST, **settings), shape, DEVICES[name], machine.Load())
 
 
 @pytest.mark.parametrize(
@@ -55,11 +73,12 @@ def test_the_defaults_fit_the_machine(size, name, mesh, remat, caplog):
     ],
 )
 def test_the_estimate_is_a_little_over_what_the_tpu_compiler_counted(size, name, settings, compiled):
-    values = vars(TrainConfig(**settings, dtype="bfloat16", micro_batch_tokens=8192))
     shape, tp = SHAPES[size], parse_mesh(settings["mesh"], 0)[1]
     # The counts are of commit 20b09b8, which gathered the output table and two gradients of it, in place of chunks.
     gathered = 3 * 4 * (shape.vocab_size * shape.width / tp - 2**26)
-    assert compiled < (machine.update_bytes(values, shape, DEVICES[name]) + gathered) / 2**30 < 1.25 * compiled
+    assert (
+        compiled < (update_bytes(shape, name, **settings, micro_batch_tokens=8192) + gathered) / 2**30 < 1.25 * compiled
+    )
 
 
 @pytest.mark.parametrize("shape", [*SHAPES.values(), dataclasses.replace(SMALL, mlp_bias=True, output_bias=True)])
@@ -68,14 +87,13 @@ def test_the_weights_are_counted(shape):
     assert machine.weight_count(shape) == count
 
 
-def test_given_values_win_also_where_they_equal_the_default_and_the_rest_adapts():
+def test_given_values_win_also_where_they_equal_a_cpus_and_the_rest_adapts():
     given = {"dtype": "float32", "attention": "xla", "cache_tokens": 65536, "remat": "attention"}
-    assert TrainConfig(**given) == TrainConfig()
     assert chosen("1.7b", "v5e-8", **given) == {"mesh": "fsdp=1,tp=8", "micro_batch_tokens": 8192}
     assert chosen("1.7b", "v5e-8", mesh="fsdp=8", remat="attention") == FAST | {"micro_batch_tokens": 4096}
     assert chosen("1.7b", "1 H100", max_prompt_tokens=16384)["remat"] == "layer"
     copied = pickle.loads(pickle.dumps(dataclasses.replace(TrainConfig(), seed=1)))
-    assert machine.choose(vars(copied), SHAPES["1.7b"], DEVICES["1 H100"]).items() >= FAST.items()
+    assert vars(fitted(copied, SHAPES["1.7b"], DEVICES["1 H100"])).items() >= FAST.items()
 
 
 def test_a_model_that_cannot_fit_is_warned_of_and_lora_fits_it(caplog):
@@ -84,9 +102,11 @@ def test_a_model_that_cannot_fit_is_warned_of_and_lora_fits_it(caplog):
 
 
 def test_a_card_without_bfloat16_keeps_float32_and_a_cpu_keeps_everything():
-    old, values = Devices.of(gpus(8, kind="Tesla V100", capability="7.0")), vars(TrainConfig())
-    assert machine.choose(values, SHAPES["1.7b"], old)["dtype"] == "float32"
-    assert machine.choose(values, SHAPES["1.7b"], Devices.of(jax.devices("cpu"))) == {}
+    old, cpu = Devices.of(gpus(8, kind="Tesla V100", capability="7.0")), Devices.of(jax.devices("cpu"))
+    assert fitted(TrainConfig(), SHAPES["1.7b"], old).dtype == "float32"
+    plain = {"dtype": "float32", "mesh": "", "cache_tokens": 65536, "remat": "attention"}
+    assert fitted(TrainConfig(), SHAPES["1.7b"], cpu) == Machine(**plain, attention="xla", micro_batch_tokens=2048)
+    assert vars(fitted(EvalConfig(), SHAPES["1.7b"], cpu)).items() >= plain.items()
 
 
 def test_plans_take_and_print_the_choice_but_a_stored_run_and_a_tiny_policy_keep_theirs(
@@ -96,23 +116,26 @@ def test_plans_take_and_print_the_choice_but_a_stored_run_and_a_tiny_policy_keep
         devices = DEVICES[name]._replace(count_per_slice=jax.device_count())
         monkeypatch.setattr(Devices, "of", lambda _: devices)
         config = TrainConfig(**{"task": "maze", "model": MODELS / "qwen3-1.7b", "out": tmp_path} | settings)
-        return open_plan(config, stored_run(config))
+        config = with_stored_settings(config, stored) if (stored := stored_run(config)) else config
+        return plan_run(config, open_tasks(config), ModelSource.find(config.model).architecture).plan
 
     def machine_of(plan):
-        return plan.model.dtype, plan.model.attention, plan.step.sampling.cache_tokens, plan.model.remat
+        return plan.machine.dtype, plan.machine.attention, plan.parts[""].sampling.cache_tokens, plan.machine.remat
 
     assert machine_of(on("v5e-8")) == ("bfloat16", "auto", "auto", "layer")
-    assert "TPU v5 lite: --dtype=bfloat16 --attention=auto --cache_tokens=auto --mesh=" in capsys.readouterr().err
-    test = testbed.EvalPlan.open(EvalConfig(task="maze", model=MODELS / "qwen3-1.7b"), inside_run=None)
-    assert (test.model.dtype, test.sampling.cache_tokens) == ("bfloat16", "auto")
+    assert re.search(
+        r"v5 lite: --dtype=bfloat16 --mesh=\S+ --cache_tokens=auto --attention=auto", capsys.readouterr().err
+    )
+    test = EvalPlan.open(EvalConfig(task="maze", model=MODELS / "qwen3-1.7b"), inside_run=None)
+    assert (test.model.machine.dtype, test.sampling.cache_tokens) == ("bfloat16", "auto")
     for tiny in ("tiny", maze_run["model"]):
         assert machine_of(on("v5e-8", model=tiny)) == ("float32", "xla", 65536, "attention")
 
     first = on("v5e-8", dtype="float32", attention="xla", cache_tokens=99, remat="none")
-    (tmp_path / "config.json").write_text(json.dumps(describe(first.settings, (), first.evaluation.tests)))
-    assert on("v5e-8").model.dtype == "bfloat16"  # It has not taken a step.
+    (tmp_path / "config.json").write_text(json.dumps(describe(first.settings(), prompting={}, checksums={}, code={})))
+    assert on("v5e-8").machine.dtype == "bfloat16"  # It has not taken a step.
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
-    assert on("v5e-8").settings == first.settings
+    assert on("v5e-8").settings() == first.settings()
     assert machine_of(on("v5e-8", remat="layer")) == ("float32", "xla", 99, "layer")
     assert machine_of(on("8 H100")) == ("float32", "auto", "auto", "attention")
 
@@ -120,8 +143,7 @@ def test_plans_take_and_print_the_choice_but_a_stored_run_and_a_tiny_policy_keep
 def test_on_a_tpu_narrow_heads_activations_take_as_much_as_heads_of_128():
     def per_token(name, head_dim):
         shape = dataclasses.replace(SHAPES["1.7b"], head_dim=head_dim)
-        values = vars(TrainConfig(mesh="fsdp=8", dtype="bfloat16", remat="attention"))
-        less, more = (machine.update_bytes(values | {"micro_batch_tokens": x}, shape, DEVICES[name]) for x in (1, 2))
+        less, more = (update_bytes(shape, name, mesh="fsdp=8", remat="attention", micro_batch_tokens=x) for x in (1, 2))
         return more - less
 
     assert per_token("v5e-8", 64) == per_token("v5e-8", 128) == per_token("8 H100", 128) > per_token("8 H100", 64)

@@ -138,7 +138,7 @@ def test_plain_attention_gives_much_shorter_prompts_a_batch_of_their_own():
     sampler = Engine(small_policy(), CHAT, SAMPLING)
     lengths = [10] * 40 + [3000, 2900] * 4
     sampler.submit([Request(i, i, np.zeros(length, int), SEEDS[0, 0]) for i, length in enumerate(lengths)])
-    assert [(len(groups), shapes.places) for groups, shapes, _ in sampler._queue] == [(8, 3072), (40, 16)]
+    assert [(len(groups), shapes.positions) for groups, shapes, _ in sampler._queue] == [(8, 3072), (40, 16)]
 
 
 def test_replies_that_outgrow_the_cache_start_again_and_end_the_same(monkeypatch, steps):
@@ -198,9 +198,9 @@ def test_temperature_and_truncation_are_not_compiled():
 def test_a_layout_stays_within_the_cache_and_reserves_no_longest_reply(monkeypatch, cache_tokens, on_cpu):
     monkeypatch.setattr(ModelSpec, "on_cpu", on_cpu)
     shapes = layout.lay_out(
-        ModelSpec(SMALL, make_mesh("fsdp=1")), cache_tokens, count=128, group=8, places=1024, room=2048
+        ModelSpec(SMALL, make_mesh("fsdp=1")), cache_tokens, count=128, group=8, positions=1024, room=2048
     )
-    used = shapes.prompts * shapes.places + shapes.pages * shapes.page
+    used = shapes.prompts * shapes.positions + shapes.pages * shapes.page
     assert min(cache_tokens, 128 * 17408) / 2 < used <= cache_tokens and shapes.rows[0] <= 8 * shapes.prompts
     assert shapes.rows[0] * 2048 > used or not 20_000 < cache_tokens < 3_000_000
 

@@ -79,10 +79,13 @@ def test_the_logprobs_are_those_of_the_policys_draws_in_the_context_that_it_was_
 
 def test_the_trainer_scores_the_same_draws_and_the_tags_carry_no_loss(chat, replies):
     turns = [Turn(x.prompt, reply, np.zeros((1, 1)), Feedback(())) for x, reply in zip(REQUESTS, replies, strict=True)]
-    rows = [episode_rows(Episode((turn,), "done"), np.float32(1), 1.0)[0] for turn in turns[60:68]]
+    rows = [
+        episode_rows(Episode((turn,), "done"), [np.ones(len(turn.reply.token_ids), np.float32)])[0]
+        for turn in turns[60:68]
+    ]
     assert [row.weights.sum() for row in rows] == [reply.length for reply in replies[60:68]]
-    plan = plan_of(method="grpo", kl_coef=0.0).step
-    learner = Learner(small_policy(), Softmax(2.0, chat.size), plan.loss, plan.optimizer, plan.batching)
+    run = plan_of(method="grpo", kl_coef=0.0)
+    learner = Learner(small_policy(), Softmax(2.0, chat.size), run.loss, run.optimizer, run.plan.batching)
     assert any((row.targets != row.tokens).any() for row in rows[:4])
     assert learner.gradient(rows)[1]["logprob_gap"] < 1e-5 * sum(row.weights.sum() for row in rows)
 

@@ -45,10 +45,10 @@ def script(monkeypatch):
                 shown.extend(texts.values())
                 yield {request.id: reply(self.sampling, texts[request.group], request.seed) for request in requests}
 
-        for module in ("run.testbed", "serving.backend"):
+        for module in ("evaluation.plan", "serving.backend"):
             monkeypatch.setattr(f"vpo_jax.{module}.Engine", Script)
         monkeypatch.setattr(Chat, "load", lambda *_, **__: chat)
-        monkeypatch.setattr(ModelSource, "load", lambda *_: small_policy())
+        monkeypatch.setattr(ModelSource, "load", lambda *_, **__: small_policy())
         return shown
 
     return install

@@ -11,12 +11,10 @@ from collections.abc import Callable
 import vpo_jax
 from vpo_jax.cli import runtime
 from vpo_jax.cli.runtime import Hosts
-from vpo_jax.config.evaluation import EvalConfig, ServeConfig
+from vpo_jax.config.evaluation import CheckConfig, EvalConfig, SearchConfig, ServeConfig
 from vpo_jax.config.fields import CheckpointStep, Dtype, Options
 from vpo_jax.config.settings import TrainConfig
 from vpo_jax.errors import UserError
-from vpo_jax.hardware.config import CheckConfig
-from vpo_jax.search.config import SearchConfig
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The frozen configs of the jobs that only sample. Each field is the flag of the same name."""
+"""The frozen configs of the jobs that do not train a run. Each field is the flag of the same name."""
 
 import dataclasses
 from typing import Annotated, Literal
@@ -21,6 +21,9 @@ from vpo_jax.config.fields import (
 from vpo_jax.config.settings import Settings, TaskSpec
 from vpo_jax.errors import UserError
 
+Strategy = Literal["best_of_n", "revise", "mcts", "ab_mcts", "evolve"]
+
+_OWN_SETTINGS = {"width": "best_of_n", "branching": "mcts", "evolutions": "evolve"}
 _NOT_SERVED = {
     ("run", "step"): "the server has the weights, which `vpo export` can write for it",
     ("mesh", "dtype", "cache_tokens"): "the server decides how its model runs",
@@ -157,3 +160,60 @@ class ServeConfig(Checked):
     mesh: str | None = None
     dtype: Dtype | None = None
     cache_tokens: Count | Literal["auto"] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SearchConfig(EvalSettings):
+    """A search, with a run or any model. With `run`, what is None is taken from the run.
+
+    Search:
+      strategy: How the next try is chosen.
+      stop: The rule that says when to stop, and which answer to return.
+      budget: The most candidates for each problem.
+      unsolved_in: An evaluation's folder. Only the problems that it never solved are searched.
+      width: How many replies best_of_n draws before it consults the rule. The default is the whole budget.
+      branching: How many replies mcts draws at each node that it expands. The default is 2.
+      evolutions: How many problems evolve works on at a time, with two processes each. The default is 8.
+    """
+
+    strategy: Strategy = "revise"
+    stop: Literal["oracle", "public", "confidence", "vote", "verdict"] = "public"
+    budget: Count = 8
+    unsolved_in: Location | None = None
+    width: Count | None = None
+    branching: Count | None = None
+    evolutions: Count | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, strategy in _OWN_SETTINGS.items():
+            if getattr(self, name) is not None and self.strategy != strategy:
+                raise UserError(f"{name} is a setting of {strategy}. Leave it out, or pass --strategy={strategy}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CheckConfig(Checked):
+    """What is checked and timed.
+
+    What to run:
+      model: A model folder or a hub name, of which only config.json is read. The default is Qwen3-1.7B's shapes, or
+        a small model's on a CPU.
+      prompts: The prompts in the timed step, each with 8 replies. The default is 16 on each fsdp shard, or 1 on a CPU.
+      prompt_tokens: The length of each prompt. The default is 1024, or 64 on a CPU.
+      new_tokens: The length of each reply. The default is 256, or 16 on a CPU.
+      lora_rank: Time LoRA adapters of this rank. With 0, all weights are trained.
+
+    Machine:
+      dtype: The dtype of the arithmetic. The default is the one that training would choose.
+      mesh: How the devices are arranged, as in fsdp=2,tp=2. The default is the one that training would choose.
+      peak_tflops: One device's rated speed. The default is the best that a large matrix product reaches on it.
+    """
+
+    model: Location | None = None
+    prompts: Count | None = None
+    prompt_tokens: Count | None = None
+    new_tokens: Count | None = None
+    lora_rank: Whole = 0
+    dtype: Dtype | None = None
+    mesh: str = ""
+    peak_tflops: Positive | None = None

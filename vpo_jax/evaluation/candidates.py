@@ -23,6 +23,7 @@ from vpo_jax.data.fields import convert, field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.evaluation.transcript import Passages, marked_answer, transcript
 from vpo_jax.files import write_lines
+from vpo_jax.store.migrations import implied_signals
 from vpo_jax.tasks.records import read_rows
 from vpo_jax.types import Json, Record, Value
 
@@ -32,8 +33,6 @@ _OPTIONAL = (
     *("figures", "turns", "gold_class", "predicted_class", "step", "parent", "selected", "revised"),
     *("answer", "shares", "problem", "truncated", "failed"),
 )
-# Episodes with exactly these rewards were stored before there was a `signals` column. All but the first are signals.
-_EPISODE_REWARDS = "success", "oracle", "violations", "credits", "progress"
 _REWARD_COLUMN = re.compile(r"rewards?[_/. ](.+)", re.IGNORECASE)
 _TOTAL_ROW = re.compile(r"(grand )?totals?|sum|mean|average", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # 1,200 could be either, and is refused.
@@ -47,7 +46,7 @@ class CandidateRow:
 
     prompt_id: str
     rollout: int  # which of the prompt's rollouts wrote it
-    candidate: int  # its place within that rollout
+    candidate: int  # its position within that rollout
     text: str
     rewards: dict[str, float]  # by dimension name
     score: float  # under the deployment weights
@@ -59,7 +58,7 @@ class CandidateRow:
     turns: list[Json] | None = None  # an episode's transcript
     gold_class: str | None = None  # where the answer is one of a few classes
     predicted_class: str | None = None  # None also if the answer names none
-    step: int | None = None  # in a search: its place among the prompt's tries, from 0
+    step: int | None = None  # in a search: its position among the prompt's tries, from 0
     parent: int | None = None  # the step of the candidate that it revises
     selected: bool | None = None  # the search returned it
     revised: bool | None = None  # the search built on it
@@ -93,7 +92,7 @@ def by_prompt(rows: Iterable[CandidateRow]) -> dict[str, list[CandidateRow]]:
 
 
 def problem_checksum(record: Record) -> str:
-    """It is the same in every process, also where a field holds an array, a set or an object."""
+    """The checksum is the same in every process, also where a field holds an array, a set or an object."""
 
     def plain(value: Value) -> object:
         if isinstance(value, Mapping):
@@ -109,7 +108,7 @@ def problem_checksum(record: Record) -> str:
 
 
 def write_candidates(rows: Iterable[CandidateRow], path: str | os.PathLike[str]) -> None:
-    """Writes JSON lines. A reader sees the old table or the whole new one, never a part."""
+    """Writes JSON lines. A reader sees the old table or the whole new one, never a piece."""
     write_lines(Path(path), [json.dumps(_columns(row), allow_nan=False, default=np.generic.item) for row in rows])
 
 
@@ -117,14 +116,14 @@ def read_candidates(path: str | os.PathLike[str]) -> list[CandidateRow]:
     """Reads a table in JSON lines, JSON, CSV or parquet. Only a prompt id and rewards are required."""
     rows = []
     pools: dict[str, _Pool] = collections.defaultdict(_Pool)
-    for place, record in read_rows(path):
+    for location, record in read_rows(path):
         try:
             rows.append(_read_row(record, pools))
         except FieldError as error:
-            raise UserError(f"{place}: {error}") from None
+            raise UserError(f"{location}: {error}") from None
     last = rows[-1].prompt_id
     if _TOTAL_ROW.fullmatch(last) and sum(row.prompt_id == last for row in rows) == 1 and "format" not in record:
-        raise UserError(f"{place}: {last!r} looks like a row of totals. Remove it, or give that prompt another id.")
+        raise UserError(f"{location}: {last!r} looks like a row of totals. Remove it, or give that prompt another id.")
     return rows
 
 
@@ -180,7 +179,8 @@ def _read_row(record: Record, pools: Mapping[str, _Pool]) -> CandidateRow:
     prompt_id = _prompt_id(cells.get("prompt_id"), record)
     rewards = pools[prompt_id].align(_rewards(cells, given))
     rollout, candidate = pools[prompt_id].seat(_amount(cells, "rollout", int), _amount(cells, "candidate", int))
-    signals = _signals(cells, rewards) if version else ()
+    ours = cells if version else {}  # In other stacks' tables, the names that are read from this mean other things.
+    signals = _signals(ours, rewards)
     objectives = [value for name, value in rewards.items() if name not in signals]
     return CandidateRow(
         prompt_id=prompt_id,
@@ -193,20 +193,20 @@ def _read_row(record: Record, pools: Mapping[str, _Pool]) -> CandidateRow:
         parsed=_flag(cells, "parsed") is not False,
         tokens=_amount(cells, "tokens", float),
         seconds=_amount(cells, "seconds", float),
-        figures=field(cells, "figures", dict) if version and "figures" in cells else None,
-        turns=field(cells, "turns", list) if version and "turns" in cells else None,
+        figures=field(ours, "figures", dict, None),
+        turns=field(ours, "turns", list, None),
         gold_class=field(cells, "gold_class", str, None),
         predicted_class=field(cells, "predicted_class", str, None),
-        step=_amount(cells, "step", int) if version else None,  # In other stacks' tables these words mean other things.
-        parent=_amount(cells, "parent", int) if version else None,
-        selected=_flag(cells, "selected") if version else None,
-        revised=_flag(cells, "revised") if version else None,
+        step=_amount(ours, "step", int),
+        parent=_amount(ours, "parent", int),
+        selected=_flag(ours, "selected"),
+        revised=_flag(ours, "revised"),
         signals=signals,
-        answer=field(cells, "answer", str, None) if version and "shares" in cells else None,
-        shares=_shares(cells, rewards) if version and "shares" in cells else None,
-        problem=field(cells, "problem", str, None) if version else None,
-        truncated=_flag(cells, "truncated") if version else None,
-        failed=_flag(cells, "failed") if version else None,
+        answer=field(ours, "answer", str, None) if "shares" in ours else None,
+        shares=_shares(ours, rewards) if "shares" in ours else None,
+        problem=field(ours, "problem", str, None),
+        truncated=_flag(ours, "truncated"),
+        failed=_flag(ours, "failed"),
     )
 
 
@@ -220,7 +220,7 @@ def _shares(cells: Record, rewards: Mapping[str, float]) -> dict[str, float]:
 
 def _signals(cells: Record, rewards: Mapping[str, float]) -> tuple[str, ...]:
     if "signals" not in cells:
-        return _EPISODE_REWARDS[1:] if "turns" in cells and rewards.keys() == set(_EPISODE_REWARDS) else ()
+        return implied_signals(cells, rewards)
     signals = tuple(field(cells, "signals", list[str]))
     if not set(signals) < rewards.keys():
         raise FieldError(

@@ -41,9 +41,9 @@ def find_pairs(results: Mapping[str, Results], prompt_ids: _PromptIds) -> tuple[
         notes += (
             f"The {x['of']} of {name} was edited during training, after step {x['after_step']}." for x in own.edits
         )
-    for place, name in enumerate(names[1:], 1):
+    for position, name in enumerate(names[1:], 1):
         own = results[name]
-        obstacles = {x: _obstacle(own, results[x], prompt_ids) for x in names[:place]}
+        obstacles = {x: _obstacle(own, results[x], prompt_ids) for x in names[:position]}
         if obstacle := obstacles[names[0]]:
             notes.append(f"{name} is not paired with {names[0]}: {obstacle}.")
         baseline = next((other for other, obstacle in obstacles.items() if not obstacle), None)

@@ -7,8 +7,9 @@ prompts score low in every dimension says nothing about trade-offs.
 import collections
 import dataclasses
 import json
+import statistics
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,8 +19,7 @@ from vpo_jax.evaluation import reward_geometry as geometry
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
 from vpo_jax.evaluation.metrics import draw_weights, objective_matrix
 from vpo_jax.evaluation.replies import Replies, replies_of
-from vpo_jax.evaluation.search_profile import Profile, search_profiles
-from vpo_jax.evaluation.text_table import text_table
+from vpo_jax.evaluation.transcript import text_table
 
 Verdict = Literal["truncated", "vector", "collinear", "dominated", "saturated", "flat", "single", "undecided"]
 
@@ -32,6 +32,12 @@ _MIN_LINK_TO_SUCCESS = 0.1
 _FEW_PROMPTS, _SMALL_POOL = 10, 8
 _LOPSIDED = 10
 _MAX_SHOWN = 16
+_KINDS: dict[str, Callable[[CandidateRow], object]] = {  # of a search's candidates
+    "all": lambda row: True,
+    "selected": lambda row: row.selected,
+    "revised": lambda row: row.revised,
+    "revisions": lambda row: row.parent is not None,
+}
 
 _ADVICE: dict[Verdict, str] = {
     "truncated": "Most replies hit the token limit, so their rewards say little about the task. Raise "
@@ -45,7 +51,7 @@ _ADVICE: dict[Verdict, str] = {
     "flat": "A prompt's candidates nearly always get the same rewards, so no method has a gradient. Warm-start with "
     "sft, raise the temperature, or give partial credit.",
     "single": "Only one dimension tells candidates apart, so there is nothing to weigh. Use grpo or max_at_k, or "
-    "split the reward into its parts.",
+    "split the reward into its components.",
     "undecided": "Too few usable candidates share a prompt to show a trade-off. Sample more for each prompt, such as "
     "30, under the same prompt_id.",
 }
@@ -60,6 +66,17 @@ class Dimension:
     headroom: float | None  # 1 − mean for rewards in [0, 1]; else the share of candidates under the highest seen
     unsolved_mean: float | None
     success_correlation: float | None  # with `solved`
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """Means over one kind of a search's candidates."""
+
+    share: float  # of all candidates
+    solved: float | None
+    score: float
+    on_pareto_front: float  # of its own prompt's pool
+    rewards: dict[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +124,7 @@ class Diagnosis:
             "headroom": self.headroom,
         }
         names = list(self.dimensions)[:_MAX_SHOWN]
-        parts = [
+        blocks = [
             f"Verdict: {self.verdict}\n{textwrap.fill(self.advice, 100)}",
             text_table([f"{self.prompts} prompts, {self.candidates} candidates", ""], metrics, zip(metrics.values())),
             text_table(
@@ -117,21 +134,21 @@ class Diagnosis:
             ),
         ]
         if self.replies:
-            parts.insert(1, str(self.replies))
+            blocks.insert(1, str(self.replies))
         if self.correlation is not None:
             labels = [f"{number} {name}" for number, name in enumerate(names, 1)]
             cells = ([self.correlations[first].get(second) for second in names] for first in names)
-            parts.append(text_table(["correlation", *map(str, range(1, len(names) + 1))], labels, cells))
+            blocks.append(text_table(["correlation", *map(str, range(1, len(names) + 1))], labels, cells))
         if self.search:
             columns = [
                 [x.share, x.solved, x.score, x.on_pareto_front, *map(x.rewards.get, names)]
                 for x in self.search.values()
             ]
             labels = ["share of all", "solved", "score", "on the Pareto front", *names]
-            parts.append(text_table(["in the search", *self.search], labels, zip(*columns, strict=True)))
+            blocks.append(text_table(["in the search", *self.search], labels, zip(*columns, strict=True)))
         if len(self.dimensions) > len(names):
-            parts.append(f"These are the first {len(names)} of {len(self.dimensions)} dimensions; the JSON has all.")
-        return "\n\n".join([*parts, *(textwrap.fill(f"Note: {note}", 100) for note in self.notes)])
+            blocks.append(f"These are the first {len(names)} of {len(self.dimensions)} dimensions; the JSON has all.")
+        return "\n\n".join([*blocks, *(textwrap.fill(f"Note: {note}", 100) for note in self.notes)])
 
 
 class _Pool(NamedTuple):
@@ -175,7 +192,7 @@ def diagnose(rows: Sequence[CandidateRow]) -> Diagnosis:
         dimensions=dimensions,
         correlations=_correlations(pools),
         rises_without_success=free_riders,
-        search=search_profiles(rows),
+        search=_search_profiles(pools),
         truncated=replies.truncated / replies.sampled if replies else _mean(row.truncated for row in rows),
         verifier_failures=replies.failed / replies.sampled if replies else _mean(row.failed for row in rows),
         replies=replies,
@@ -265,6 +282,27 @@ def _find_failures(pools: Sequence[_Pool]) -> list[np.ndarray]:
         np.array([not row.parsed or all(row.rewards[name] == floors[name] for name in pool.names) for row in pool.rows])
         for pool in pools
     ]
+
+
+def _search_profiles(pools: Sequence[_Pool]) -> dict[str, Profile]:
+    """A profile for each kind that occurs; none if no search has marked the rows."""
+    if all(row.selected is None and row.revised is None for pool in pools for row in pool.rows):
+        return {}
+    pairs = [pair for pool in pools for pair in zip(pool.rows, geometry.on_pareto_front(pool.rewards), strict=True)]
+    kinds = {kind: [(row, front) for row, front in pairs if belongs(row)] for kind, belongs in _KINDS.items()}
+    return {kind: _profile(members, len(pairs)) for kind, members in kinds.items() if members}
+
+
+def _profile(members: Sequence[tuple[CandidateRow, bool]], total: int) -> Profile:
+    rows, on_front = zip(*members, strict=True)
+    names = dict.fromkeys(name for row in rows for name in row.rewards)
+    return Profile(
+        share=len(rows) / total,
+        solved=_mean(row.solved for row in rows),
+        score=statistics.fmean(row.score for row in rows),
+        on_pareto_front=statistics.fmean(on_front),
+        rewards={name: statistics.fmean(row.rewards[name] for row in rows if name in row.rewards) for name in names},
+    )
 
 
 def _correlations(pools: Sequence[_Pool]) -> dict[str, dict[str, float | None]]:

@@ -4,6 +4,7 @@ Pools differ in size and dimensions, and every k is wanted at once, so this runs
 A pool with fewer than k candidates uses all that it has, as in `vpo_jax.kernels`.
 """
 
+import collections
 import dataclasses
 import logging
 import zlib
@@ -15,7 +16,6 @@ import numpy as np
 
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
-from vpo_jax.evaluation.clusters import cluster_curves
 from vpo_jax.evaluation.replies import SHARES, Replies, replies_of
 from vpo_jax.evaluation.reward_geometry import weighted_scores
 from vpo_jax.kernels.diversity import mean_distance
@@ -37,8 +37,8 @@ class Estimates:
 
     def ks(self, family: str) -> list[int]:
         """Each k for which there is a metric `family@k`, in rising order."""
-        parts = (metric.partition("@") for metric in self.metrics)
-        return sorted(int(k) for name, _, k in parts if name == family and k.isdecimal())
+        pieces = (metric.partition("@") for metric in self.metrics)
+        return sorted(int(k) for name, _, k in pieces if name == family and k.isdecimal())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,7 +186,7 @@ def _prompt_metrics(pool: Sequence[CandidateRow], ks: Sequence[int], known: set[
     ranked = sum(np.sort(scores).sum(axis=0) for scores in weighted_scores(rewards, draw_weights(pool, seed)))
     curves["weighted_best"] = expected_maxima(np.asarray(ranked) / _WEIGHT_DRAWS, ks)
     if "shares" in known:
-        curves |= cluster_curves(pool, ks)
+        curves |= _cluster_curves(pool, ks)
     for cost in ("tokens", "seconds"):
         if cost in known:
             curves[cost] = np.minimum(ks, len(pool)) * np.mean([getattr(row, cost) for row in pool])
@@ -230,3 +230,21 @@ def _bootstrap(names: list[str], values: np.ndarray, seed: int, resamples: int) 
 def _repeats(prompts: int, seed: int, resamples: int) -> np.ndarray:
     """`[resamples, prompts]`: how often each resample holds each prompt."""
     return np.random.default_rng(seed).multinomial(prompts, np.full(prompts, 1 / prompts), resamples)
+
+
+def _cluster_curves(pool: Sequence[CandidateRow], ks: Sequence[int]) -> dict[str, np.ndarray]:
+    """For dimensions that are clusters of people's answers, as in ProtoQA.
+
+    `coverage` is the expected share of people whose cluster one of k samples hits.
+    `max_answers` is the official Max Answers@k: the people covered by the pool's k most frequent answers, over the most
+    that k answers could cover. Of equally frequent answers, the earlier one comes first.
+    """
+    names, shares = map(list, zip(*(pool[0].shares or {}).items(), strict=True))
+    hits = np.array([[row.rewards[name] for name in names] for row in pool])
+    by_answer = {row.answer: own for row, own in zip(pool, hits, strict=True)}
+    counts = collections.Counter(row.answer for row in pool if row.answer is not None)
+    ranked = np.array([0 * hits[0], *(by_answer[answer] for answer, _ in counts.most_common())])
+    return {
+        "coverage": np.dot(shares, [expected_maxima(column, ks) for column in hits.T]),
+        "max_answers": np.array([ranked[: k + 1].max(0) @ shares / sum(sorted(shares)[-k:]) for k in ks]),
+    }

@@ -14,14 +14,12 @@ from vpo_jax import hosts
 from vpo_jax.config.evaluation import EvalSettings, ServeConfig
 from vpo_jax.config.plan import SMALL, STANDARD, Limits, Machine, Sampling
 from vpo_jax.config.settings import Data, flag_of
-from vpo_jax.credentials import restore
+from vpo_jax.credentials import restore, without_secrets
 from vpo_jax.data.held_out import is_training_data
 from vpo_jax.errors import UserError, naming
 from vpo_jax.evaluation.pools import TestSet
 from vpo_jax.evaluation.saving import check_folder
-from vpo_jax.evaluation.task_options import inherited_options, label_options, only_access
 from vpo_jax.files import differences, require_same, writing
-from vpo_jax.hosts import place_of
 from vpo_jax.model import machine
 from vpo_jax.model.devices import Devices
 from vpo_jax.model.mesh import make_mesh
@@ -33,15 +31,10 @@ from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.engine import Engine
 from vpo_jax.sampling.protocol import Sampler
 from vpo_jax.sampling.served import Endpoint, ServedChat, connect
-from vpo_jax.store.description import (
-    described_part,
-    read_description,
-    records_checksum,
-    resolved,
-    shares_of,
-)
+from vpo_jax.store.description import described_part, read_description, records_checksum, resolved, shares_of
 from vpo_jax.store.edits import task_checksum
 from vpo_jax.store.loading import Lesson, ModelSource, model_name, takes_small_tasks
+from vpo_jax.store.migrations import upgrade_results
 from vpo_jax.store.sharing import share_run
 from vpo_jax.tasks.adapters.trl import TrlTask
 from vpo_jax.tasks.base import Task
@@ -70,8 +63,7 @@ class LocalModel(NamedTuple):
 
     @classmethod
     def of(cls, source: ModelSource, config: Inheriting) -> Self:
-        devices = Devices.of(jax.devices())
-        fitted = machine.for_sampling(source.architecture, devices, config.dtype, config.mesh, config.cache_tokens)
+        fitted = machine.for_sampling(config, source.architecture, Devices.of(jax.devices()))
         return cls(source, fitted, make_mesh(fitted.mesh), bool(config.thinking))
 
     def made_for(self, task: Task, candidates: int, seed: int) -> Self:
@@ -81,9 +73,8 @@ class LocalModel(NamedTuple):
         return self._replace(source=self.source.made_for({"": Lesson(task, task.records("train"), candidates)}, seed))
 
     def load(self) -> Policy:
-        return self.source.load(
-            machine.spec_on(self.machine, self.source.architecture, self.mesh), thinking=self.thinking
-        )
+        spec = machine.spec_on(self.machine, self.source.architecture, self.mesh)
+        return self.source.load(spec, thinking=self.thinking)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -117,7 +108,7 @@ class EvalPlan:
           source: the config's model, if it has been found already.
         """
         other_task, (config, run) = config.task, inherit(config)
-        own_task = bool(run) and _is_own_task(other_task, run or {})
+        own_task = run and _is_own_task(other_task, run)
         if run and (parts := shares_of(run)) and other_task is None:
             raise UserError(f"The run in {config.run} mixes {', '.join(parts)}. Choose one with --part=NAME.")
         if run and not own_task and inside_run and config.out is None:
@@ -179,7 +170,7 @@ class EvalPlan:
     @classmethod
     def open_parts(cls, config: EvalSettings, *, inside_run: str | None) -> tuple[dict[str, Self], dict[str, float]]:
         """A plan for each part of a run's mixture, with their shares. Anything else is one, under the empty name."""
-        run, one_task = inherit(config)[1], config.task or config.data or not only_access(config.task_options)
+        run, one_task = inherit(config)[1], config.task or config.data or not _only_access(config.task_options)
         if not run or not (shares := shares_of(run)) or one_task:
             return {"": cls.open(config, inside_run=inside_run)}, {}
         plans, source = {}, ModelSource.find(config.run or "", config.step)
@@ -202,16 +193,14 @@ class EvalPlan:
         model, task, weights = self.model, self.task, {} if weights is None else weights
         if isinstance(model, LocalModel):
             model = model.made_for(task, self.tests.candidates, self.tests.seed)
-            task, chat = (
-                with_tokenizer(task, model.source.folder),
-                Chat.load(model.source.folder, thinking=model.thinking),
-            )
+            task = with_tokenizer(task, model.source.folder)
+            chat = Chat.load(model.source.folder, thinking=model.thinking)
         else:
             chat = ServedChat()
         problems = self.tests.pose(task, chat, review=review)
         shared = isinstance(model, LocalModel) and model.mesh.is_multi_process
         with PoolScorer(task, workers=self.workers, shared=shared, concurrency=self.concurrency) as scorer:
-            pool = scorer.pool  # Its workers start while the weights load.
+            pool = scorer.pool  # The workers start while the weights load.
             sampler: Sampler
             if isinstance(model, LocalModel):
                 weights[model.source.name] = policy = weights.get(model.source.name) or model.load()
@@ -228,18 +217,18 @@ class EvalPlan:
     def _claim(self) -> None:
         if self.out is None:
             return
-        usual, model = {"search": None, "endpoint": None, "split": "test"}, Path(self.label["model"])
+        usual = {"search": None, "endpoint": None, "task_options": None, "split": "test"}
+        model = Path(self.label["model"])
         if stored := check_folder(self.out):
-            if model in self.out.resolve().parents and (description := read_description(model)):
-                # A run may have moved, and one of format 1 states only in its config what it evaluated on.
-                stored = training_label(description["config"]) | stored | {"model": str(model)}
-            stored = usual | stored | {"task_options": label_options(stored.get("task_options"))}
+            run = read_description(model) if model in self.out.resolve().parents else None
+            stored = usual | upgrade_results(stored, self.out, run and run["config"])
+            stored |= {"model": str(model)} if run else {}  # A run may have moved.
             wanted = {name: x for name, x in (usual | self.label).items() if name in _SUBJECT}
             require_same(self.out, "evaluation", differences(stored, wanted))
         with writing(self.out):
             self.out.mkdir(parents=True, exist_ok=True)
         if jax.process_count() > 1:
-            _log.info("The results go to %s.", place_of(self.out))
+            _log.info("The results go to %s.", hosts.place_of(self.out))
 
 
 def inherit(config: _Config) -> tuple[_Config, Json | None]:
@@ -260,9 +249,8 @@ def inherit(config: _Config) -> tuple[_Config, Json | None]:
     if _is_own_task(config.task, run):
         taken |= {"task": run["task"], "max_context_tokens": run["max_context_tokens"]}
         taken["temperature"] = run["eval_temperature"]
-        if (config.candidates or prompting["candidates"]) == run["candidates"] or prompting["candidates"] != run[
-            "candidates"
-        ]:
+        trained, usual = run["candidates"], prompting["candidates"]
+        if usual != trained or (config.candidates or usual) == trained:
             taken["max_new_tokens"] = run["max_new_tokens"]
         config = dataclasses.replace(config, task_options=inherited_options(run["task_options"], config.task_options))
     return dataclasses.replace(config, **{x: v for x, v in taken.items() if getattr(config, x, False) is None}), run
@@ -309,12 +297,11 @@ def with_tokenizer(task: Task, model_folder: Path) -> Task:
     return task
 
 
-def training_label(run: Record, tests: TestSet | None = None) -> Json:
+def training_label(run: Record, tests: TestSet) -> Json:
     """What a run with these settings evaluates on during training, and how."""
     label = _label(run["task"], run["eval_data"] or run["data"], run["task_options"], run["eval_temperature"])
-    label |= {"seed": run["seed"], "prompts": run["eval_prompts"], "pool": run["eval_pool"], "top_k": 0, "top_p": 1.0}
-    label |= {name: run[name] for name in _LIMITS} | (_how_posed(tests) if tests else {})
-    return label | {"during_training": True}
+    label |= {name: run[name] for name in _LIMITS} | _how_posed(tests)
+    return label | {"pool": run["eval_pool"], "top_k": 0, "top_p": 1.0, "during_training": True}
 
 
 def _how_posed(tests: TestSet) -> Json:
@@ -323,4 +310,23 @@ def _how_posed(tests: TestSet) -> Json:
 
 
 def _label(task: str, data: str | None, options: Record | None, temperature: float) -> Json:
-    return {"task": task, "data": data, "task_options": label_options(options), "temperature": temperature}
+    flags = {name: _as_flag(x) for name, x in without_secrets(options or {}).items() if name != "uncontained"}
+    return {"task": task, "data": data, "task_options": flags, "temperature": temperature}
+
+
+def inherited_options(stored: Record | None, given: Record | None) -> Json | None:
+    """Given task options replace the stored ones, unless they only supply what is never inherited."""
+    kept = {name: x for name, x in (stored or {}).items() if name != "uncontained"}
+    return (kept if given is None or (given and _only_access(given)) else {}) | dict(given or {}) or None
+
+
+def _only_access(options: Record | None) -> bool:
+    """Whether each is a secret or `uncontained`, which say nothing about results."""
+    hidden = without_secrets(options or {})
+    return all(name == "uncontained" or hidden[name] != x for name, x in (options or {}).items())
+
+
+def _as_flag(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return "+".join(map(_as_flag, value))
+    return str(value).lower() if str(value) in ("True", "False", "None") else str(value)

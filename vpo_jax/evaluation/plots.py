@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 import numpy as np
 
 from vpo_jax.evaluation.candidates import CandidateRow
-from vpo_jax.evaluation.curves import History, Panel, step_panels
+from vpo_jax.evaluation.curves import Panel
 from vpo_jax.evaluation.reward_geometry import on_pareto_front
 
 if TYPE_CHECKING:
@@ -62,11 +62,6 @@ def panel_grid(figure: "FigureBase", count: int, columns: int) -> list["Axes"]:
     """`count` axes, filled in row by row."""
     grid = figure.add_gridspec(math.ceil(count / columns), columns)
     return [figure.add_subplot(grid[index]) for index in range(count)]
-
-
-def history_figure(histories: Mapping[str, History], metrics: Sequence[str], styles: Styles) -> "Figure":
-    """A panel for each metric, with a line for each run that logged it."""
-    return panels_figure(step_panels(histories, metrics), styles)
 
 
 def panels_figure(panels: Sequence[Panel], styles: Styles, ranking: str = "") -> "Figure":

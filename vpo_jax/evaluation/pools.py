@@ -72,10 +72,10 @@ def sample_candidates(
     rollouts, groups = -(-pool // problems[0].prompting.candidates), []
     with stopwatch() as seconds:
         try:
-            for part in in_chunks(problems, rollouts):
-                groups += collector.sample(part, rollouts, [(seed, 1, problem.index) for problem in part])
+            for chunk in in_chunks(problems, rollouts):
+                groups += collector.sample(chunk, rollouts, [(seed, 1, problem.index) for problem in chunk])
                 check_verifier(groups)
-                advance(len(part))
+                advance(len(chunk))
         except UserError:
             if any(x.candidates and not x.failed for group in groups for x in group.episodes):
                 salvage(_table(collector.task, groups, pool, seconds()))
@@ -107,13 +107,13 @@ def rows_of(task: Task, group: Group, token_seconds: float) -> list[CandidateRow
     weights = dict(zip(task.dimensions(problem.record), task.weights(problem.record), strict=True))
     clusters = getattr(task, "scores_clusters", False)
     for rollout, episode in enumerate(group.episodes):
-        for place, candidate in enumerate(episode.candidates):
+        for position, candidate in enumerate(episode.candidates):
             rewards = dict(zip(weights, candidate.rewards, strict=True))
             tokens, (gold, predicted) = episode.length / len(episode.candidates), candidate.classes or (None, None)
             row = CandidateRow(
                 prompt_id=str(problem.index),
                 rollout=rollout,
-                candidate=place,
+                candidate=position,
                 text=candidate.text,
                 rewards=rewards,
                 signals=tuple(name for name in problem.signals if name not in problem.objectives),

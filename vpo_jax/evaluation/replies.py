@@ -22,8 +22,8 @@ class Replies:
 
     sampled: int
     truncated: int
-    failed: int  # These score the floors.
-    unscored: int  # These have no row in the table.
+    failed: int  # Failed replies score the floors.
+    unscored: int  # Unscored replies have no row in the table.
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> "Replies":

@@ -31,6 +31,7 @@ from vpo_jax.evaluation.sections import (
     union,
 )
 from vpo_jax.evaluation.transcript import Passages, transcript
+from vpo_jax.store.migrations import counted_signals
 from vpo_jax.types import Record
 
 _MAX_SAMPLES = 4
@@ -96,11 +97,9 @@ def _settings(runs: Mapping[str, Run]) -> Iterator[Block]:
         for run, label in zip(runs.values(), labels, strict=True)
     ]
     for name in union([*(run.settings for run in runs.values()), *settings]):
-        # An evaluation has no training settings, which does not make them differ. Nor does a newer, unset one.
+        # An evaluation lacks training's settings, and an old run lacks newer ones. Only a missing option differs.
         stating = (
-            x
-            for run, x in zip(runs.values(), settings, strict=True)
-            if name in x or (run.trained and name not in MEASURE)
+            x for run, x in zip(runs.values(), settings, strict=True) if name in x or (run.trained and "." in name)
         )
         if len(stated := {_text(x.get(name)) for x in stating}) > 1:
             differing.append([name, *(_text(x.get(name, "–")) for x in settings)])
@@ -242,7 +241,7 @@ def _learning_curves(runs: Mapping[str, Run], styles: plots.Styles) -> Iterator[
         elif not run.history:
             command = f"vpo train ... --out={shlex.quote(str(run.folder))}"
             yield Notice(f"{name} has logged no step yet. To go on, repeat its command:", command)
-        elif run.format == 1 and "variance/oracle" in run.history[0]:
+        elif counted_signals(run.format, run.history):
             yield Notice(
                 f"{name} is of format 1, which logged diversity and weighted best@k with an environment's signals "
                 "counted as objectives. Do not compare those curves with a newer run's."

@@ -43,7 +43,7 @@ def effective_rank(rewards: np.ndarray) -> float:
 
 def on_pareto_front(rewards: np.ndarray) -> np.ndarray:
     """`[N]`: true where no other candidate is as good in every dimension and better in one."""
-    points, places = np.unique(rewards, axis=0, return_inverse=True)
+    points, inverse = np.unique(rewards, axis=0, return_inverse=True)
     front = np.zeros(len(points), bool)
     left = np.arange(len(points))[::-1]  # In this order, a point can be dominated only by earlier ones.
     while len(left):
@@ -51,7 +51,7 @@ def on_pareto_front(rewards: np.ndarray) -> np.ndarray:
         counts = _count_as_good(points[leaders], points[left])
         front[leaders] = counts[:_BLOCK] == 1  # itself
         left = left[_BLOCK:][counts[_BLOCK:] == 0]
-    return front[places.ravel()]
+    return front[inverse.ravel()]
 
 
 def _count_as_good(rivals: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -11,9 +11,9 @@ from pathlib import Path
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow, read_candidates, write_candidates
 from vpo_jax.files import write_json, writing
+from vpo_jax.store.migrations import RESULTS_FORMAT
 from vpo_jax.types import Json, Record
 
-RESULTS_FORMAT = 1
 RESULTS, TABLE, EARLIER = "results.json", "candidates.jsonl", "earlier"
 
 _FIGURES = {"metrics", "intervals", "replies"}
@@ -62,11 +62,11 @@ def _is_spent(folder: Path, rows: Sequence[CandidateRow], results: Record) -> bo
 
 
 def _set_aside(folder: Path) -> None:
-    place = next(x for n in itertools.count(1) if not os.path.lexists(x := folder / EARLIER / str(n)))
-    place.mkdir(parents=True)
+    target = next(x for n in itertools.count(1) if not os.path.lexists(x := folder / EARLIER / str(n)))
+    target.mkdir(parents=True)
     for name in (name for name in (TABLE, RESULTS) if os.path.lexists(folder / name)):
-        (folder / name).rename(place / name)
-    logging.getLogger(__name__).info("The earlier evaluation is kept in %s.", place)
+        (folder / name).rename(target / name)
+    logging.getLogger(__name__).info("The earlier evaluation is kept in %s.", target)
 
 
 def _own_results(folder: Path) -> Json | None:

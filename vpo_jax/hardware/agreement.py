@@ -63,7 +63,7 @@ def _kernels(spec: ModelSpec) -> dict[str, Json]:
 
 
 def _policy(spec: ModelSpec) -> Policy:
-    """Its projections are twice their usual size, so that attention is sharp, and a wrong mask shows."""
+    """The projections are twice their usual size, so that attention is sharp, and a wrong mask shows."""
     params = random_params(abstract_params(spec), 0)
     return Policy(spec, {name: 2 * x if "proj" in name else x for name, x in params.items()})
 

@@ -7,11 +7,11 @@ import sys
 import jax
 
 from vpo_jax import hosts
+from vpo_jax.config.evaluation import CheckConfig
 from vpo_jax.config.plan import STANDARD
 from vpo_jax.config.settings import TrainConfig
 from vpo_jax.errors import UserError
 from vpo_jax.hardware import agreement
-from vpo_jax.hardware.config import CheckConfig
 from vpo_jax.hardware.timing import Workload, time_steps
 from vpo_jax.model import machine
 from vpo_jax.model.architecture import Architecture
@@ -42,10 +42,8 @@ def check(config: CheckConfig) -> Json:
     """The comparisons, whether all `passed`, and if so the figures of a step. Nothing is downloaded but a config."""
     on_cpu = jax.default_backend() == "cpu"
     shape = ModelSource.find(config.model).architecture if config.model else _FOR_A_CPU if on_cpu else _QWEN3_1_7B
-    prompt_tokens, new_tokens = (
-        config.prompt_tokens or (64 if on_cpu else 1024),
-        config.new_tokens or (16 if on_cpu else 256),
-    )
+    prompt_tokens = config.prompt_tokens or (64 if on_cpu else 1024)
+    new_tokens = config.new_tokens or (16 if on_cpu else 256)
     if prompt_tokens + new_tokens > shape.context:
         raise UserError(f"The model's context is {shape.context} tokens. Lower --prompt_tokens or --new_tokens.")
     training = TrainConfig(
@@ -62,7 +60,7 @@ def check(config: CheckConfig) -> Json:
     compared = fitted.mesh
     if on_cpu:
         _check_host_memory(shape, config.lora_rank)
-    if on_cpu and not config.mesh and jax.process_count() == 1:  # Its devices are simulated, and share the cores.
+    if on_cpu and not config.mesh and jax.process_count() == 1:  # Simulated devices share the cores.
         compared, fitted = "tp=2" * (jax.device_count() % 2 == 0), dataclasses.replace(fitted, mesh="fsdp=1")
     spec = machine.spec_on(fitted, shape, make_mesh(compared))
     print("Comparing the sampler with the trainer, fused with plain attention, and meshes.", file=sys.stderr)

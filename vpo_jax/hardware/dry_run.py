@@ -65,9 +65,9 @@ def dry_run(config: TrainConfig, topology: str = "") -> str:
             task = open_task(part.task, part.task_options, small=takes_small_tasks(config.model))
             records = () if part.max_prompt_tokens else open_records(task, part.data, "train")
             run = plan_run(config, {"": OpenTask(part, task, records)}, source.architecture, devices)
-            tables.append(
-                f"{name}, as if it filled the step:\n" * bool(name) + _table(run, source, part.max_prompt_tokens)
-            )
+            tables += [f"{name}, as if it filled the step:"] * bool(name) + [
+                _table(run, source, part.max_prompt_tokens)
+            ]
     return "\n".join(tables)
 
 
@@ -104,15 +104,10 @@ def programs(run: Run, architecture: Architecture, prompt_tokens: int, memory: i
     summed = params if (batch.lengths > 0).sum() < len(rows) else None  # the earlier micro-batches' gradient
     learning = {"packed": packed, "softmax": Softmax(own_sampling.temperature, 2**31), "loss": run.loss}
     frozen = {name: x for name, x in policy.params.items() if name not in params}
-    rate = _abstract(np.float32(0), mesh)
+    inputs, (step, rate) = _abstract(batch, mesh, "fsdp"), _abstract((np.int32(1), np.float32(0)), mesh)
     own = {
         **sampling,
-        "gradient": Program(
-            update.gradient,
-            (policy, reference, _abstract(batch, mesh, "fsdp"), _abstract(np.int32(1), mesh)),
-            learning,
-            (moments, summed),
-        ),
+        "gradient": Program(update.gradient, (policy, reference, inputs, step), learning, (moments, summed)),
         "optimizer": Program(
             update.apply, (params, moments, params, rate), {"optimizer": run.optimizer.transformation}, (frozen, kept)
         ),
@@ -121,7 +116,7 @@ def programs(run: Run, architecture: Architecture, prompt_tokens: int, memory: i
         return own
     spec = run.spec(teacher.architecture)
     weights = {name: x.update(dtype=jnp.dtype(spec.dtype)) for name, x in abstract_params(spec).items()}
-    arguments = Policy(spec, weights), own["gradient"].arguments[2]
+    arguments = Policy(spec, weights), inputs
     scoring = Program(update.score, arguments, {x: learning[x] for x in ("packed", "softmax")}, (policy, moments, kept))
     return {name: dataclasses.replace(x, beside=(x.beside, weights)) for name, x in own.items()} | {"teacher": scoring}
 
@@ -135,7 +130,7 @@ def layout_of(run: Run, architecture: Architecture, prompt_tokens: int, memory: 
         memory = memory or Devices.of(list(policy.spec.mesh.devices.flat)).memory
         cache_tokens = free_cache_tokens(policy) if policy.spec.on_cpu else cache_tokens_in(policy, memory, used)
     sizes = {"count": setup.prompts_per_step, "group": setup.group_size, "room": setup.max_new_tokens}
-    return lay_out(policy.spec, cache_tokens, places=bucket(prompt_tokens - 1), chats=False, **sizes)
+    return lay_out(policy.spec, cache_tokens, positions=bucket(prompt_tokens - 1), chats=False, **sizes)
 
 
 def _state(run: Run, architecture: Architecture) -> tuple[Policy, Tree, Policy | None]:
@@ -154,14 +149,14 @@ def _state(run: Run, architecture: Architecture) -> tuple[Policy, Tree, Policy |
 
 def _sampling_programs(policy: Policy, layout: Layout, sampling: Sampling, beside: Tree) -> dict[str, Program]:
     spec, mesh, shards = policy.spec, policy.spec.mesh, policy.spec.mesh.shape["fsdp"]
-    sizes = (layout.prompts, layout.places, layout.prompts), (layout.pages, layout.page, layout.rows[0])
+    sizes = (layout.prompts, layout.positions, layout.prompts), (layout.pages, layout.page, layout.rows[0])
     caches, copy = [cache.abstract(spec, *x, per_layer=layout.per_layer) for x in sizes], abstract_copy(policy)
     vocabulary, number = spec.architecture.vocab_size, np.int32(0)
     inputs = (
         *decoding.blank(layout, shards, layout.rows[0], layout.pages, layout.longest),
         *(Distribution.of(sampling, vocabulary), np.zeros(vocabulary, bool), number, decoding.Until(number, number)),
     )
-    tokens = np.zeros((shards * layout.prefilled, layout.places), np.int32)
+    tokens = np.zeros((shards * layout.prefilled, layout.positions), np.int32)
     prompts = _abstract((tokens, tokens[:, 0]), mesh, "fsdp")
     arguments = Policy(spec, policy.params | copy), *caches, *_abstract(inputs, mesh)
     return {

@@ -50,9 +50,8 @@ def time_steps(config: TrainConfig, model: Architecture | ModelSource, workload:
     records = [
         {"prompt": " ".join(map(str, x))} for x in np.random.default_rng(0).integers(shape.vocab_size, size=size)
     ]
-    run = plan_run(
-        config, {"": OpenTask(dataclasses.replace(config.parts[""], task=rewarded), rewarded, records)}, shape
-    )
+    config = dataclasses.replace(config, task=rewarded)
+    run = plan_run(config, {"": OpenTask(config.parts[""], rewarded, records)}, shape)
     spec = run.spec(shape)
     if isinstance(model, Architecture):
         policy = Policy(spec, random_params(abstract_params(spec), 0))
@@ -63,7 +62,7 @@ def time_steps(config: TrainConfig, model: Architecture | ModelSource, workload:
     # Random weights draw ids evenly, so if one id in n stops a reply, lengths are geometric with mean n.
     stops = tuple(range(0, shape.vocab_size, workload.mean_tokens)) if workload.mean_tokens else ()
     with Trainer(assemble(run, numbers_as_words(shape.vocab_size, stops), policy)) as trainer:
-        del policy  # Its buffers are the trainer's to reuse.
+        del policy  # The trainer reuses the policy's buffers.
         for number in range(workload.steps + 1):
             with stopwatch() as without_compiling:
                 steps.append(metrics := trainer.step())

@@ -29,7 +29,7 @@ gpu_device_info {
 
 
 def devices(topology: str) -> Sequence[jax.Device]:
-    """Those of "cpu:8", "h100:8" or a TPU slice such as "v5e:8x8"; for "", the devices that are present."""
+    """The devices of "cpu:8", "h100:8" or a TPU slice such as "v5e:8x8"; for "", the devices that are present."""
     if not topology:
         return jax.devices()
     if match := re.fullmatch(r"cpu:([1-9][0-9]*)", topology):

@@ -32,7 +32,7 @@ class LinearAttention(NamedTuple):
     taps: int  # of the convolution
 
 
-class Mixture(NamedTuple):
+class MixtureOfExperts(NamedTuple):
     """The sizes of the layers with experts."""
 
     total: int
@@ -74,7 +74,7 @@ class Architecture:
     tied: bool
     pattern: tuple[Block, ...] = (Block(),)  # repeated through the layers
     linear: LinearAttention | None = None
-    experts: Mixture | None = None
+    experts: MixtureOfExperts | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -104,7 +104,7 @@ class Architecture:
 
     @property
     def axes(self) -> dict[str, tuple[int, int]]:
-        """The logical axes of the weights. Each has so many parts, which a mesh does not split, of such a size."""
+        """The logical axes of the weights. Each has so many units, which a mesh does not split, of such a size."""
         axes = {name: (getattr(self, name), 1) for name in ("width", "mlp_width", "vocab_size", "head_dim")}
         axes |= {"heads": (self.heads, self.head_dim), "kv_heads": (self.kv_heads, self.head_dim)}
         axes |= {"norm": (self.width, 1), "one": (1, 1)}
@@ -176,7 +176,7 @@ def read_architecture(folder: Path) -> Architecture:
         tied=config.tie_word_embeddings,
         pattern=tuple(blocks[:period]),
         linear=_linear_attention(path, config) if any(x.linear for x in blocks) else None,
-        experts=_mixture(path, config, shared) if any(x.sparse for x in blocks) else None,
+        experts=_mixture_of_experts(path, config, shared) if any(x.sparse for x in blocks) else None,
         **family.fixed,
         **{name: getattr(config, setting) for name, setting in family.settings.items()},
     )
@@ -203,7 +203,7 @@ def _read_config(path: Path) -> tuple[Family, Value]:
     if raw.get("quantization_config"):
         raise UserError(f"{path} describes a quantized model, which is not supported. Use its unquantized weights.")
 
-    from transformers import AutoConfig  # It knows each family's defaults, and both spellings of the RoPE settings.
+    from transformers import AutoConfig  # AutoConfig knows each family's defaults, and both spellings of RoPE.
 
     try:
         return family, AutoConfig.for_model(**raw)
@@ -244,11 +244,13 @@ def _linear_attention(path: Path, config: Value) -> LinearAttention:
     )
 
 
-def _mixture(path: Path, config: Value, shared: bool) -> Mixture:
+def _mixture_of_experts(path: Path, config: Value, shared: bool) -> MixtureOfExperts:
     if not 0 < config.num_experts_per_tok <= config.num_experts:
         raise UserError(f"In {path}, num_experts_per_tok must lie in 1 to {config.num_experts}, the number of experts.")
     normalize = shared or config.norm_topk_prob
-    return Mixture(config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, normalize, shared)
+    return MixtureOfExperts(
+        config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, normalize, shared
+    )
 
 
 def _require(path: Path, what: str, value: object, supported: tuple[object, ...]) -> None:

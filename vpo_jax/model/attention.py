@@ -1,4 +1,4 @@
-"""What every way of computing attention shares: the layout of a packed row, and softmaxes over a part of the keys.
+"""What every way of computing attention shares: the layout of a packed row, and softmaxes over some of the keys.
 
 A packed row is `[prompt | continuation 1 | continuation 2 | ...]`. A continuation's token sees the prompt and the
 earlier tokens of its own continuation. With a sliding `window`, it sees only that many, counting back from itself.
@@ -20,10 +20,10 @@ _ROUND = 64  # keys; fused kernels want a multiple
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """How B packed rows are laid out: P places for the prompt, then T for the continuations."""
+    """How B packed rows are laid out: P positions for the prompt, then T for the continuations."""
 
     lengths: jax.Array  # [B]: of the prompts
-    ends: jax.Array  # [B, G]: where among the T places each continuation ends
+    ends: jax.Array  # [B, G]: where among the T positions each continuation ends
     split: int = dataclasses.field(metadata={"static": True})  # P
     longest: int = dataclasses.field(metadata={"static": True})  # no continuation is longer
 
@@ -32,15 +32,15 @@ class Packing:
         """`[B, P]`."""
         return jnp.arange(self.split) < self.lengths[:, None]
 
-    def starts(self, places: jax.Array) -> jax.Array:
-        """Where the continuations at these of the T places begin, `[B, places]`. A place left over stands alone."""
+    def starts(self, positions: jax.Array) -> jax.Array:
+        """Where the continuations at these of the T positions begin, `[B, positions]`. One left over stands alone."""
         ends = self.ends[:, None]
-        return jnp.where(places < ends[..., -1], jnp.where(ends <= places[:, None], ends, 0).max(-1), places)
+        return jnp.where(positions < ends[..., -1], jnp.where(ends <= positions[:, None], ends, 0).max(-1), positions)
 
-    def sees_prompt(self, places: jax.Array, window: int) -> jax.Array:
-        """Which of the prompt's keys are in the window of each of these of the T places, `[B, places, P]`."""
-        positions = self.lengths[:, None] + places - self.starts(places)
-        return self.prompt_mask[:, None] & (jnp.arange(self.split) > positions[..., None] - window)
+    def sees_prompt(self, positions: jax.Array, window: int) -> jax.Array:
+        """Which of the prompt's keys are in the window of each of these of the T positions, `[B, positions, P]`."""
+        in_chat = self.lengths[:, None] + positions - self.starts(positions)
+        return self.prompt_mask[:, None] & (jnp.arange(self.split) > in_chat[..., None] - window)
 
     def tails(self, window: int, k: jax.Array, v: jax.Array) -> tuple["Packing", jax.Array, jax.Array]:
         """The prompts' keys and values `[B, P, ...]` without those that no window reaches, and their packing."""
@@ -66,9 +66,9 @@ def prefix_attention(
 
     Under a window, each query sees only the keys from its own of `firsts` `[B, Q]` on, which may be all or none.
     """
-    places = jnp.arange(k.shape[2])
-    visible = places < lengths[:, None, None]
-    return partial_attention(q, k, v, visible if firsts is None else visible & (places >= firsts[..., None]))
+    positions = jnp.arange(k.shape[2])
+    visible = positions < lengths[:, None, None]
+    return partial_attention(q, k, v, visible if firsts is None else visible & (positions >= firsts[..., None]))
 
 
 def lengths_in_sight(lengths: jax.Array, firsts: jax.Array | None) -> jax.Array:
@@ -84,8 +84,8 @@ def partial_attention(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Arr
     return Partial(peak, odds.sum(-1, keepdims=True), einsum("bhqk,bhkd->bhqd", odds.astype(v.dtype), v, jnp.float32))
 
 
-def join(*parts: Partial) -> jax.Array:
-    """Attention on all the parts' keys together, in float32."""
-    peak = functools.reduce(jnp.maximum, [part.peak for part in parts])
-    total = sum(jnp.exp(part.peak - peak) * part.total for part in parts)
-    return jnp.asarray(sum(jnp.exp(part.peak - peak) * part.mixed for part in parts) / total)
+def join(*partials: Partial) -> jax.Array:
+    """Attention on all the partials' keys together, in float32."""
+    peak = functools.reduce(jnp.maximum, [x.peak for x in partials])
+    total = sum(jnp.exp(x.peak - peak) * x.total for x in partials)
+    return jnp.asarray(sum(jnp.exp(x.peak - peak) * x.mixed for x in partials) / total)

@@ -27,7 +27,7 @@ _Pair = tuple[jax.Array, jax.Array]  # keys and values `[B, kv_heads, K, d]`
 class _Span:
     """Consecutive queries that read the same keys: all of one set, or a stretch of one that moves along, or both."""
 
-    first: int  # the place of the first query among the keys that are masked causally
+    first: int  # the position of the first query among the keys that are masked causally
     block: int
     stretch: int = 0  # the keys of the last set that a block reads; 0 for all
     window: int | None = None
@@ -36,7 +36,7 @@ class _Span:
 def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, window: int | None = None) -> jax.Array:
     """Causal attention on `[B, S, heads, head_dim]`. Padding goes on the right, where nothing real sees it."""
     length, k, v = q.shape[1], k.swapaxes(1, 2), v.swapaxes(1, 2)
-    if window and 2 * (window + _BLOCK) <= length:  # Otherwise the spans read fewer keys.
+    if window and 2 * (window + _BLOCK) <= length:  # Under a longer window, the spans read fewer keys.
         return _attend(_Span(0, _BLOCK, window + _BLOCK, window), q, [(k, v)], None)
     size = _BLOCK * -(-length // (_BLOCK * _SPANS))
     spans = []
@@ -92,18 +92,18 @@ def _backward(span: _Span, saved: Tree, cotangent: jax.Array) -> tuple[jax.Array
     def one_block(sums: list[_Pair], index: jax.Array, *block: jax.Array) -> tuple[list[_Pair], jax.Array]:
         queries, cotangent, mean, log_total = block
         seen, scores = _scores(span, index, queries, keys, packing)
-        dq, parts = jnp.float32(0), []
+        dq, terms = jnp.float32(0), []
         for (k, v), x in zip(seen, scores, strict=True):
             weights = jnp.exp(x - log_total)
             by_score = weights * (einsum("bhqd,bhkd->bhqk", cotangent, v, jnp.float32) - mean)
             dq += _times(by_score, k)
             # With the keys' axis last, it is the small factor that has to be transposed.
-            parts.append((_times_left(queries, by_score), _times_left(cotangent, weights)))
+            terms.append((_times_left(queries, by_score), _times_left(cotangent, weights)))
         whole = len(keys) - bool(span.stretch)
-        added = jax.tree.map(jnp.add, sums[:whole], parts[:whole])
+        added = jax.tree.map(jnp.add, sums[:whole], terms[:whole])
         if span.stretch:
             first = _stretch_start(span, index, keys[-1][0].shape[2])
-            added.append(jax.tree.map(functools.partial(_add_at, first=first), sums[-1], parts[-1]))
+            added.append(jax.tree.map(functools.partial(_add_at, first=first), sums[-1], terms[-1]))
         return added, dq.astype(q.dtype)
 
     blocks = [_to_blocks(x, span.block, keys[0][0].shape[1]) for x in (q, cotangent, mean)]
@@ -120,20 +120,20 @@ def _scores(
 ) -> tuple[list[_Pair], list[jax.Array]]:
     """The keys and values that a block reads, and its masked scores `[B, kv_heads, block × group, K]` on each set."""
     group = queries.shape[2] // span.block
-    places = span.first + index * span.block + jnp.arange(span.block * group) // group
+    positions = span.first + index * span.block + jnp.arange(span.block * group) // group
     own = jnp.arange(span.stretch or keys[-1][0].shape[2])
     if span.stretch:
         first = _stretch_start(span, index, keys[-1][0].shape[2])
         keys = [*keys[:-1], jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, span.stretch, 2), keys[-1])]
         own = first + own
-    causal = own <= places[:, None]
+    causal = own <= positions[:, None]
     if span.window:
-        causal &= own > places[:, None] - span.window
+        causal &= own > positions[:, None] - span.window
     if packing is None:
         visible = [causal[None]]
     else:
-        prompt = packing.sees_prompt(places, span.window) if span.window else packing.prompt_mask[:, None]
-        visible = [prompt, (packing.starts(places)[..., None] <= own) & causal]
+        prompt = packing.sees_prompt(positions, span.window) if span.window else packing.prompt_mask[:, None]
+        visible = [prompt, (packing.starts(positions)[..., None] <= own) & causal]
     return keys, [
         einsum("bhqd,bhkd->bhqk", queries, k, jnp.float32) + jnp.where(mask, 0, HIDDEN)[:, None]
         for (k, _), mask in zip(keys, visible, strict=True)
@@ -144,9 +144,9 @@ def _stretch_start(span: _Span, index: jax.Array, length: int) -> jax.Array:
     return jnp.clip((index + 1) * span.block - span.stretch, 0, length - span.stretch)
 
 
-def _add_at(total: jax.Array, part: jax.Array, first: jax.Array) -> jax.Array:
-    part += jax.lax.dynamic_slice_in_dim(total, first, part.shape[3], 3)
-    return jax.lax.dynamic_update_slice_in_dim(total, part, first, 3)
+def _add_at(total: jax.Array, term: jax.Array, first: jax.Array) -> jax.Array:
+    term += jax.lax.dynamic_slice_in_dim(total, first, term.shape[3], 3)
+    return jax.lax.dynamic_update_slice_in_dim(total, term, first, 3)
 
 
 def _times(weights: jax.Array, x: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from vpo_jax import hosts
-from vpo_jax.cache import cache_folder
+from vpo_jax.files import cache_folder
 
 
 @functools.cache

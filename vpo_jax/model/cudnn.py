@@ -48,7 +48,7 @@ def prefix_attention(
 def packed_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, packing: Packing, window: int | None = None
 ) -> jax.Array:
-    """Attention on packed rows `[B, P + T, heads, head_dim]`. The places left over form a last segment."""
+    """Attention on packed rows `[B, P + T, heads, head_dim]`. The positions left over form a last segment."""
     split, starts = packing.split, jnp.pad(packing.ends, [(0, 0), (1, 0)])
     prompt, own = (k[:, :split], v[:, :split]), (k[:, split:], v[:, split:])
     tails, seen = prompt, None
@@ -72,9 +72,9 @@ def _on_prefix(lengths: jax.Array, queries: int, layout: str, seen: jax.Array | 
     )
 
 
-def _on_segments(starts: jax.Array, places: int, window: int | None) -> _Kernel:
+def _on_segments(starts: jax.Array, positions: int, window: int | None) -> _Kernel:
     """Causal within each segment. Its log-sum-exp is `[B × segments, heads, T]`, counted from the segment's start."""
-    lengths = jnp.diff(starts, append=places)
+    lengths = jnp.diff(starts, append=positions)
     offsets = jnp.pad(starts, [(0, 0), (0, 1)], constant_values=-1)  # A row's last segment ends where the next begins.
     kernel = functools.partial(
         dot_product_attention,
@@ -102,7 +102,7 @@ def _continuation_attention(
 ) -> jax.Array:
     """Queries `[B, T, heads, d]` on `lengths` `[B]` keys of the prompt, and causally on their own segment's.
 
-    The segments begin at `starts` `[B, segments]`, in order from 0, and cover all T places. With a `window`, `seen`
+    The segments begin at `starts` `[B, segments]`, in order from 0, and cover all T positions. With a `window`, `seen`
     `[B, T, P]` tells which of the prompt's keys are in it.
     """
     return _forward(window, q, prompt, own, lengths, starts, seen)[0]
@@ -124,9 +124,9 @@ def _forward(
     # An empty prompt counts as one key, so that the results are defined, and then gets no weight.
     on_prompt, prompt_total = _on_prefix(jnp.maximum(lengths, 1), count, "BTNH", seen)(q, *prompt)
     on_own, by_segment = _on_segments(starts, count, window)(q, *own)
-    places = jnp.arange(count)
-    segment = (places[:, None] >= starts[:, None]).sum(-1) - 1  # [B, T]
-    within = places - jnp.take_along_axis(starts, segment, 1)
+    positions = jnp.arange(count)
+    segment = (positions[:, None] >= starts[:, None]).sum(-1) - 1  # [B, T]
+    within = positions - jnp.take_along_axis(starts, segment, 1)
     own_total = by_segment.reshape(rows, -1, heads, count)[jnp.arange(rows)[:, None], segment, :, within]
     prompt_total = jnp.where(lengths[:, None, None] > 0, prompt_total.swapaxes(1, 2), HIDDEN)
     share = jax.nn.sigmoid(prompt_total - own_total)[..., None]
@@ -144,8 +144,8 @@ def _backward(
     on_prompt = _on_prefix(jnp.maximum(lengths, 1), count, "BTNH", seen)
     dq, dk, dv = _share_of_gradient(on_prompt, (q, *prompt), (mixed, for_prompt), cotangent)
     real = (jnp.arange(dk.shape[1]) < lengths[:, None])[..., None, None]  # The kernel leaves the others unwritten.
-    places = starts[:, :, None, None] + jnp.arange(count)
-    by_segment = jnp.take_along_axis(log_total[:, None], places, 3, mode="clip").reshape(-1, heads, count)
+    positions = starts[:, :, None, None] + jnp.arange(count)
+    by_segment = jnp.take_along_axis(log_total[:, None], positions, 3, mode="clip").reshape(-1, heads, count)
     on_own = _on_segments(starts, count, window)
     own_dq, own_dk, own_dv = _share_of_gradient(on_own, (q, *own), (mixed, by_segment), cotangent)
     return dq + own_dq, (jnp.where(real, dk, 0), jnp.where(real, dv, 0)), (own_dk, own_dv), None, None, None

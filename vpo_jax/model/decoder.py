@@ -142,7 +142,7 @@ def bind(spec: ModelSpec, params: Params) -> Decoder:
 def abstract_params(spec: ModelSpec) -> dict[str, jax.ShapeDtypeStruct]:
     """Each weight's shape and sharding. An axis that the mesh does not divide is replicated."""
     stacks, replicated = spec.architecture.stacks, undivided_axes(spec)
-    sizes = {axis: parts * size for axis, (parts, size) in spec.architecture.axes.items()}
+    sizes = {axis: units * size for axis, (units, size) in spec.architecture.axes.items()}
     sizes |= {"rank": spec.lora_rank} | {name: len(stack.layers) for name, stack in stacks.items()}
     result = {}
     for path, variable in nnx.to_flat_state(nnx.state(Decoder(spec))):
@@ -164,7 +164,7 @@ def is_expert(name: str) -> bool:
 
 
 def used_as(name: str, spec: ModelSpec) -> DTypeLike:
-    """The type in which the decoder uses a weight. A copy of that type computes the same."""
+    """The dtype in which the decoder uses a weight. A copy of that dtype computes the same."""
     return jnp.dtype(jnp.float32 if name.endswith(_IN_FLOAT32) else spec.dtype)
 
 

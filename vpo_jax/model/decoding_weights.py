@@ -28,7 +28,7 @@ def per_layer(spec: ModelSpec) -> bool:
 
 
 def abstract_copy(policy: Policy) -> dict[str, Tree]:
-    """The weights that decoding needs in another form than the policy's: another type, sharding or list of layers."""
+    """The weights that decoding needs in another form than the policy's: another dtype, sharding or list of layers."""
     spec, whole, copy = policy.spec, per_layer(policy.spec), dict[str, Tree]()
     for name, like in abstract_params(spec).items():
         listed, x = whole and is_stacked(name), policy.params[name]
@@ -40,7 +40,7 @@ def abstract_copy(policy: Policy) -> dict[str, Tree]:
 
 
 def decoding_weights(policy: Policy) -> Policy:
-    """The policy, with that copy in place of those weights."""
+    """The policy, with the weights of `abstract_copy` in decoding's form."""
     if not (copy := abstract_copy(policy)):
         return policy
     shapes, structure = jax.tree.flatten(copy)
@@ -80,7 +80,7 @@ def _capacity(spec: ModelSpec) -> int:
 
 @functools.cache
 def copy_bytes(spec: ModelSpec) -> int:
-    """What that copy of each layer takes on a device."""
+    """What decoding's copy of each layer takes on a device."""
     count = sum(
         math.prod(x.sharding.shard_shape(x.shape)) if is_expert(name) else x.size / spec.mesh.shape["tp"]
         for name, x in abstract_params(spec).items()

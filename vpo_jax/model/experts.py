@@ -5,7 +5,7 @@ there are, so the cost follows the active experts, and no array has a row for ea
 do: on a CPU and on a GPU it multiplies every pair by every expert.
 
 On a mesh the experts are split over `fsdp`, and each expert's width over `tp`. Their weights never move. Every shard
-gets all tokens, computes its own experts' part, and the parts are summed.
+gets all tokens, computes its own experts' terms, and the terms are summed.
 """
 
 import functools
@@ -47,7 +47,7 @@ class _Tiling(NamedTuple):
     rows: int  # for each of them
 
 
-def mixture(
+def mixture_of_experts(
     mesh: Mesh,
     x: jax.Array,
     router: jax.Array,
@@ -154,8 +154,8 @@ class _Tile(NamedTuple):
         own = Experts._make(self._of(weight).astype(x.dtype) for weight in experts)
         return own, _rows(x, self.tokens), shares.at[self.tokens, self.choices].get(mode="fill", fill_value=0)
 
-    def add_to_experts(self, total: jax.Array, part: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_slice_in_dim(total, self._of(total) + part, self.first, 0)
+    def add_to_experts(self, total: jax.Array, term: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(total, self._of(total) + term, self.first, 0)
 
     def _of(self, array: jax.Array) -> jax.Array:
         return jax.lax.dynamic_slice_in_dim(array, self.first, len(self.tokens))

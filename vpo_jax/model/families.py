@@ -57,7 +57,7 @@ FAMILIES = {
 }
 
 # Checkpoints that wrap a text model with a vision tower: transformers' class, less "ForConditionalGeneration", and the
-# text model's usual type.
+# text model's usual `model_type`.
 WRAPPERS = {
     "qwen3_5": ("Qwen3_5", "qwen3_5_text"),
     "qwen3_5_moe": ("Qwen3_5Moe", "qwen3_5_moe_text"),

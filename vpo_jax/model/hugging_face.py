@@ -73,11 +73,11 @@ def read_weights(folder: Path, spec: ModelSpec, dtype: str) -> Policy:
             _check_tie(folder, tensors)
 
         def read(name: str, index: tuple[slice, ...]) -> np.ndarray:
-            spans = [range(size)[part] for size, part in zip(shapes[name].shape, index, strict=True)]
+            spans = [range(size)[span] for size, span in zip(shapes[name].shape, index, strict=True)]
             leading, shard = len(next(iter(stored[name]))), np.empty(list(map(len, spans)), dtype)
-            places = np.ndindex(shard.shape[:leading])
-            for place, key in zip(places, itertools.product(*spans[:leading]), strict=True):
-                shard[place] = _read_piece(tensors, stored[name][key], spans[leading], index[leading + 1 :])
+            entries = np.ndindex(shard.shape[:leading])
+            for entry, key in zip(entries, itertools.product(*spans[:leading]), strict=True):
+                shard[entry] = _read_piece(tensors, stored[name][key], spans[leading], index[leading + 1 :])
             return shard
 
         params: Params = {
@@ -126,17 +126,15 @@ def write_weights(policy: Policy, folder: Path) -> None:
     files, shapes = _share_out(policy), abstract_params(policy.spec)
     index: dict[str, str] = {}
     stored = {name: pieces(policy.spec.architecture, shapes, name) for name in shapes}
-    for number, parts in enumerate(files, 1):
+    for number, weights in enumerate(files, 1):
         file = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         tensors: dict[str, np.ndarray] = {}
-        for name, layer in parts:
+        for name, layer in weights:
             values = hosts.to_host(policy.params[name][layer])
             for key, piece in stored[name].items():
                 if key[:1] == layer:
-                    rows, tensor = (
-                        values[key[1:]],
-                        tensors.setdefault(piece.tensor, np.empty(piece.shape, values.dtype)),
-                    )
+                    rows = values[key[1:]]
+                    tensor = tensors.setdefault(piece.tensor, np.empty(piece.shape, values.dtype))
                     tensor[piece.first_row : piece.first_row + len(rows)] = rows
         index |= dict.fromkeys(tensors, file)
         if writes:

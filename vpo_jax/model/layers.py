@@ -1,4 +1,4 @@
-"""The parts that layers are made of. Modules and weights have their Hugging Face names and layouts.
+"""The modules that layers are made of. Modules and weights have their Hugging Face names and layouts.
 
 A layer knows nothing of masks or caches: training, prefill and decoding each pass in their own `Mixers`.
 """
@@ -13,7 +13,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from vpo_jax.model import experts
-from vpo_jax.model.architecture import Block, LinearAttention, Mixture
+from vpo_jax.model.architecture import Block, LinearAttention, MixtureOfExperts
 from vpo_jax.model.linear_attention import Filters, Signals, State
 from vpo_jax.model.products import einsum, project
 from vpo_jax.model.rope import Angles, rotate
@@ -39,7 +39,7 @@ class Mixers(NamedTuple):
 
 
 def _weight(*axes: str) -> Tree:
-    """An empty place for a weight, with the logical name of each of its axes."""
+    """A placeholder for a weight, with the logical name of each of its axes."""
     return nnx.Param(None, axes=axes)
 
 
@@ -161,8 +161,8 @@ class _Experts(nnx.Module):
         self.down_proj = Weight("experts", "norm", "expert_width")
 
 
-class _Mixture(nnx.Module):
-    def __init__(self, spec: ModelSpec, sizes: Mixture) -> None:
+class _MixtureOfExperts(nnx.Module):
+    def __init__(self, spec: ModelSpec, sizes: MixtureOfExperts) -> None:
         self.mesh, self.sizes = spec.mesh, sizes
         self.gate, self.experts = Weight("routes", "norm"), _Experts()
         if sizes.shared:
@@ -170,9 +170,9 @@ class _Mixture(nnx.Module):
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         sizes, own = self.sizes, self.experts
-        routed = experts.Experts(*(part.weight[...] for part in (own.gate_proj, own.up_proj, own.down_proj)))
+        routed = experts.Experts(*(x.weight[...] for x in (own.gate_proj, own.up_proj, own.down_proj)))
         shared = experts.Shared(self.shared_expert, self.shared_expert_gate.weight[...]) if sizes.shared else None
-        return experts.mixture(
+        return experts.mixture_of_experts(
             self.mesh, x, self.gate.weight[...], routed, active=sizes.active, normalize=sizes.normalize, shared=shared
         )
 
@@ -196,7 +196,7 @@ class Layer(nnx.Module):
             self.linear_attn = _LinearAttention(spec, shape.linear)
         else:
             self.self_attn = _Attention(spec, block.window)
-        self.mlp: Tree = _Mixture(spec, shape.experts) if block.sparse and shape.experts else _Mlp(spec)
+        self.mlp: Tree = _MixtureOfExperts(spec, shape.experts) if block.sparse and shape.experts else _Mlp(spec)
 
     def __call__(self, x: jax.Array, angles: Angles, mixers: Mixers, memory: Tree) -> tuple[jax.Array, Left]:
         def before(name: str, y: jax.Array) -> jax.Array:

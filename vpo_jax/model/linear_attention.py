@@ -46,7 +46,7 @@ class State(NamedTuple):
 
 
 def abstract_state(shape: LinearAttention, dtype: str) -> State:
-    """The shapes and types for one sequence."""
+    """The shapes and dtypes for one sequence."""
     keys = jax.ShapeDtypeStruct((shape.key_heads, shape.taps - 1, shape.key_dim), dtype)
     values = jax.ShapeDtypeStruct((shape.value_heads, shape.taps - 1, shape.value_dim), dtype)
     matrix = jax.ShapeDtypeStruct((shape.value_heads, shape.key_dim, shape.value_dim), jnp.float32)
@@ -69,7 +69,7 @@ def advance(
 
 
 def packed(spec: ModelSpec, lengths: jax.Array, offsets: jax.Array, signals: Signals, filters: Filters) -> jax.Array:
-    """Outputs for rows of P + T places: a prompt of `lengths` `[B]`, and its continuations end to end.
+    """Outputs for rows of P + T positions: a prompt of `lengths` `[B]`, and its continuations end to end.
 
     `offsets` `[B, T]` count each continuation's tokens from 0.
     """
@@ -146,7 +146,7 @@ def _one_token(signals: Signals, matrix: jax.Array) -> tuple[jax.Array, jax.Arra
 def _in_chunks(signals: Signals, start: jax.Array, offsets: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """Outputs, and the last matrix. With `offsets`, the matrix goes back to `start` wherever one is 0.
 
-    That may happen in the middle of a chunk. A token then sees only its own continuation's part of the chunk, and reads
+    That may happen in the middle of a chunk. A token then sees only its own continuation's span of the chunk, and reads
     `start` in place of the matrix that the chunk before has left.
     """
     (rows, length, heads, dim), dtype = signals.v.shape, signals.v.dtype
@@ -165,11 +165,11 @@ def _in_chunks(signals: Signals, start: jax.Array, offsets: jax.Array | None) ->
         return einsum("nbhck,bhkv->nbhcv", x, start, jnp.float32)
 
     q, k, v, decay, strength = map(in_chunks, signals)
-    places = jnp.arange(size)[:, None]
-    visible, begun = places >= places.T, None  # whether a token's continuation has begun in its chunk
+    positions = jnp.arange(size)[:, None]
+    visible, begun = positions >= positions.T, None  # whether a token's continuation has begun in its chunk
     if offsets is not None:
-        first = places - in_chunks(offsets[..., None])
-        visible, begun = visible & (first <= places.T), first >= 0
+        first = positions - in_chunks(offsets[..., None])
+        visible, begun = visible & (first <= positions.T), first >= 0
     decayed = jnp.where(visible, decay.mT, 0).sum(-1, keepdims=True)
     between = jnp.exp(jnp.where(visible, decayed - decayed.mT, -jnp.inf))  # what is left at token i of token j's write
     # What is left at each token of the matrix that its chunk was handed, and of `start`.
@@ -178,7 +178,7 @@ def _in_chunks(signals: Signals, start: jax.Array, offsets: jax.Array | None) ->
 
     # A token writes `own - known @ matrix`.
     wanted = v if renewed is None else v - renewed * from_start(k)
-    solver = _inverse(jnp.where(places > places.T, strength * between * times(k, k.mT), 0)) * strength.mT
+    solver = _inverse(jnp.where(positions > positions.T, strength * between * times(k, k.mT), 0)) * strength.mT
     own, known = times(solver, wanted), times(solver, carried * k).astype(dtype)
 
     def one_chunk(matrix: jax.Array, chunk: Tree) -> tuple[jax.Array, Tree]:
@@ -203,7 +203,7 @@ def _inverse(lower: jax.Array) -> jax.Array:
     It takes only products. On a CPU, `triangular_solve` waits for XLA's own threads, and several at once can deadlock.
     """
     size = lower.shape[-1]
-    apart = jnp.arange(size)[:, None] ^ jnp.arange(size)  # Its highest bit tells the smallest block that holds both.
+    apart = jnp.arange(size)[:, None] ^ jnp.arange(size)  # The top bit tells a pair's smallest common block.
 
     def double(level: jax.Array, inverse: jax.Array) -> jax.Array:
         return inverse - _between(inverse, jnp.where(apart >> level == 1, lower, 0))

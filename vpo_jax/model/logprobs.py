@@ -37,16 +37,6 @@ class Prompts(NamedTuple):
     last: jax.Array  # [B]
 
 
-def continuation_logprobs(
-    decoder: Decoder, prompts: Prompts, tokens: jax.Array, lengths: jax.Array, *, packed: int, softmax: Softmax
-) -> tuple[jax.Array, jax.Array]:
-    """Log-probs and entropies `[B, G, L]` of continuations `[B, G, L]` with `lengths` `[B, G]`; 0 past their ends.
-
-    A prompt's continuations are laid end to end in `packed` places, which must hold them all.
-    """
-    return continuation_routes(decoder, prompts, tokens, lengths, packed=packed, softmax=softmax)[:2]
-
-
 def continuation_routes(
     decoder: Decoder,
     prompts: Prompts,
@@ -58,18 +48,20 @@ def continuation_routes(
     kept: int | None = None,
     scored: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """Those, and in a model with experts the routes `[B, G, L, layers]` by which each token was predicted.
+    """Log-probs and entropies `[B, G, L]` of continuations `[B, G, L]` with `lengths` `[B, G]`; 0 past their ends.
 
-    With `kept`, the continuations of all prompts on an `fsdp` shard share that many places, except in attention.
+    A mixture of experts also gives the routes `[B, G, L, layers]` by which each token was predicted.
+    A prompt's continuations are laid end to end in `packed` positions, which must hold them all.
+    With `kept`, the continuations of all prompts on an `fsdp` shard share that many positions, except in attention.
     The log-probs are those of the tokens `scored`, if these are given: the continuations are then only their context.
     """
     rows, group, longest = tokens.shape
     split = prompts.tokens.shape[1]
     ends = jnp.cumsum(lengths, axis=1)
-    places = jnp.arange(packed)
+    positions = jnp.arange(packed)
     packing = Packing(prompts.lengths, ends, split, longest)
-    owner = (places[:, None] >= ends[:, None]).sum(-1)  # [B, T]; G for the places left over
-    offsets = places - packing.starts(places)
+    owner = (positions[:, None] >= ends[:, None]).sum(-1)  # [B, T]; G for the positions left over
+    offsets = positions - packing.starts(positions)
 
     def end_to_end(ids: jax.Array) -> jax.Array:
         ids = jnp.take_along_axis(ids.reshape(rows, -1), owner * longest + offsets, 1, mode="clip")
@@ -84,8 +76,8 @@ def continuation_routes(
     def recur(signals: linear_attention.Signals, filters: linear_attention.Filters, _: None) -> tuple[jax.Array, None]:
         return linear_attention.packed(decoder.spec, prompts.lengths, offsets, signals, filters), None
 
-    positions = [jnp.broadcast_to(jnp.arange(split), (rows, split)), prompts.lengths[:, None] + offsets]
-    row, mixers = (jnp.hstack([prompts.tokens, inputs]), jnp.hstack(positions)), Mixers(attend, recur)
+    in_chat = [jnp.broadcast_to(jnp.arange(split), (rows, split)), prompts.lengths[:, None] + offsets]
+    row, mixers = (jnp.hstack([prompts.tokens, inputs]), jnp.hstack(in_chat)), Mixers(attend, recur)
     if kept is None:
         hidden, _, routes = decoder(*row, mixers)
         results = _chunked_head(decoder, hidden[:, split:], targets, softmax)
@@ -125,7 +117,7 @@ def _chunked_head(decoder: Decoder, hidden: jax.Array, targets: jax.Array, softm
         return [peak, odds.sum(-1), (odds * (logits - peak[..., None])).sum(-1), chosen]
 
     def in_chunks(x: jax.Array) -> jax.Array:
-        """Every chunk takes a part of each `tp` shard."""
+        """Every chunk takes a slice of each `tp` shard."""
         return x.reshape(split, count, -1, *x.shape[1:]).swapaxes(0, 1).reshape(count, -1, *x.shape[1:])
 
     wanted = min(-(-targets.size * size // (_HEAD_LOGITS[spec.platform] * spec.mesh.size)), size // split)

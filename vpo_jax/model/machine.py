@@ -1,20 +1,22 @@
 """The defaults that depend on the machine: the arithmetic, the mesh, and how much a backward pass holds at once."""
 
 import functools
+import itertools
 import logging
 import math
 import sys
-from typing import Literal, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from jax.sharding import AbstractMesh, Mesh
 
 from vpo_jax import hosts
+from vpo_jax.config.evaluation import EvalSettings, ServeConfig
 from vpo_jax.config.plan import Machine
-from vpo_jax.config.settings import TrainConfig
+from vpo_jax.config.settings import Settings, TrainConfig
 from vpo_jax.errors import UserError
 from vpo_jax.model import gpus, linear_attention
 from vpo_jax.model.architecture import Architecture, Block
-from vpo_jax.model.decoder import ModelSpec, abstract_params, is_expert
+from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.decoding_weights import copy_bytes
 from vpo_jax.model.devices import Devices, stored_width
 from vpo_jax.model.mesh import parse_mesh
@@ -32,25 +34,19 @@ class Load(NamedTuple):
     reply_tokens: int = 0
 
 
-def for_sampling(
-    shape: Architecture,
-    devices: Devices,
-    dtype: str | None,
-    mesh: str | None,
-    cache_tokens: int | Literal["auto"] | None,
-) -> Machine:
-    """The given settings, and in place of None those that suit the devices."""
+def for_sampling(config: EvalSettings | ServeConfig, shape: Architecture, devices: Devices) -> Machine:
+    """The config's settings, and in place of None those that suit the devices."""
     fast = _accelerates(shape, devices)
-    arithmetic = dtype or ("bfloat16" if fast and devices.bfloat16 else "float32")
+    dtype = config.dtype or ("bfloat16" if fast and devices.bfloat16 else "float32")
     chosen = Machine(
-        dtype=arithmetic,
-        mesh=mesh or (_meshes(shape, devices, arithmetic)[0] if fast else ""),
-        cache_tokens=cache_tokens or ("auto" if fast else 65536),
+        dtype=dtype,
+        mesh=config.mesh or (_meshes(shape, devices, dtype)[0] if fast else ""),
+        cache_tokens=config.cache_tokens or ("auto" if fast else 65536),
         attention="auto",
         remat="attention",
         micro_batch_tokens=0,
     )
-    return _announced(chosen, devices, fast, dtype=dtype, mesh=mesh, cache_tokens=cache_tokens)
+    return _announced(chosen, config, devices) if fast else chosen
 
 
 def for_training(config: TrainConfig, shape: Architecture, devices: Devices, load: Load, cpu_tokens: int) -> Machine:
@@ -60,6 +56,7 @@ def for_training(config: TrainConfig, shape: Architecture, devices: Devices, loa
     fast = _accelerates(shape, devices)
     dtype = config.dtype or ("bfloat16" if fast and devices.bfloat16 else "float32")
     sizes = _MICRO_BATCHES if fast else [cpu_tokens if devices.platform == "cpu" else _MICRO_BATCHES[0]]
+    meshes = _meshes(shape, devices, dtype) if fast else [""]
     options = [
         Machine(
             dtype=dtype,
@@ -69,9 +66,7 @@ def for_training(config: TrainConfig, shape: Architecture, devices: Devices, loa
             remat=config.remat or remat,
             micro_batch_tokens=config.micro_batch_tokens or tokens,
         )
-        for tokens in sizes
-        for mesh in (_meshes(shape, devices, dtype) if fast else [""])
-        for remat in ("attention", "layer")
+        for tokens, mesh, remat in itertools.product(sizes, meshes, ["attention", "layer"])
     ]
     if not fast:
         return options[0]
@@ -85,7 +80,7 @@ def for_training(config: TrainConfig, shape: Architecture, devices: Devices, loa
     chosen = next(
         x for x, need in zip(options, needs, strict=True) if need <= max(_USABLE * devices.memory, min(needs))
     )
-    return _announced(chosen, devices, fast, **{name: getattr(config, name) for name in vars(chosen)})
+    return _announced(chosen, config, devices)
 
 
 def spec_on(machine: Machine, architecture: Architecture, mesh: Mesh) -> ModelSpec:
@@ -100,9 +95,10 @@ def _accelerates(shape: Architecture, devices: Devices) -> bool:
     return devices.platform != "cpu"
 
 
-def _announced(chosen: Machine, devices: Devices, fast: bool, **given: object) -> Machine:
-    flags = [f"--{name}={getattr(chosen, name)}" for name, value in given.items() if not value]
-    if fast and flags and hosts.is_first_host():
+def _announced(chosen: Machine, config: Settings | ServeConfig, devices: Devices) -> Machine:
+    """Prints the choice for each flag that the job has and was not given."""
+    flags = [f"--{name}={value}" for name, value in vars(chosen).items() if not getattr(config, name, True)]
+    if flags and hosts.is_first_host():
         print(f"Chosen for {devices}:", *flags, file=sys.stderr)
     return chosen
 
@@ -130,15 +126,6 @@ def update_bytes(machine: Machine, shape: Architecture, devices: Devices, load: 
 def weight_count(shape: Architecture) -> int:
     """The number of weights."""
     return _weights_on_a_device(shape, 1, 1)
-
-
-def active_weights(shape: Architecture) -> float:
-    """The number of the layers' weights that one token is multiplied by."""
-    share = shape.experts.active / shape.experts.total if shape.experts else 1
-    weights = abstract_params(_spec(shape, 1, 1)).items()
-    return float(
-        sum(x.size * (share if is_expert(name) else 1) for name, x in weights if "proj" in name and x.ndim > 2)
-    )
 
 
 def _products(shape: Architecture, block: Block, tp: int, platform: str) -> float:

@@ -17,8 +17,8 @@ from vpo_jax.model.devices import slice_sizes
 def parse_mesh(text: str, device_count: int) -> tuple[int, int]:
     """The sizes in "fsdp=2,tp=2". Left out, `tp` is 1 and `fsdp` takes the remaining devices."""
     sizes: dict[str, int] = {}
-    for part in filter(None, text.replace(" ", "").split(",")):
-        match = re.fullmatch(r"(fsdp|tp)=([1-9][0-9]*)", part)
+    for entry in filter(None, text.replace(" ", "").split(",")):
+        match = re.fullmatch(r"(fsdp|tp)=([1-9][0-9]*)", entry)
         if not match or match[1] in sizes:
             raise UserError(f"Cannot read the mesh {text!r}. Write it like --mesh=fsdp=2,tp=2.")
         sizes[match[1]] = int(match[2])
@@ -38,7 +38,7 @@ def make_mesh(text: str = "", devices: Sequence[jax.Device] | None = None) -> Me
         )
     if size < len(devices):
         logging.getLogger(__name__).info("The mesh uses %d of %d devices.", size, len(devices))
-    # A part of a TPU slice need not be a box, which JAX's arrangements take for granted.
+    # Some of a TPU slice's devices need not form a box, which JAX's arrangements take for granted.
     grid = np.reshape(devices[:size], shape) if size < len(devices) else arrange(*shape, devices)
     return Mesh(grid, ("fsdp", "tp"), (AxisType.Auto,) * 2)
 

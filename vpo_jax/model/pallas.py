@@ -19,7 +19,7 @@ from vpo_jax.types import Tree
 _BLOCK = 256  # keys at a time
 # A step's blocks must fit the chip's vector memory (VMEM), of which a v5e gives a kernel 16 MiB.
 _TILE = 512  # queries at a time, at most
-_FEW_QUERIES = 64  # With more, one head goes through at a time.
+_FEW_QUERIES = 64  # With more queries, one head goes through at a time.
 
 
 def prefix_attention(
@@ -62,8 +62,8 @@ def prefix_attention(
         shapes = [jax.ShapeDtypeStruct((rows, heads, queries, width), jnp.float32) for width in (1, 1, dim)]
         return pl.pallas_call(_kernel, shapes, grid_spec=grid, interpret=interpret)(*scalars, *arrays)
 
-    parts = jax.lax.platform_dependent(tpu=functools.partial(run, False), default=functools.partial(run, True))
-    return Partial(*(x[:, :, :count] for x in parts))
+    results = jax.lax.platform_dependent(tpu=functools.partial(run, False), default=functools.partial(run, True))
+    return Partial(*(x[:, :, :count] for x in results))
 
 
 def _kernel(lengths: Tree, _: Tree, __: Tree, *others: Tree) -> None:
@@ -79,8 +79,8 @@ def _kernel(lengths: Tree, _: Tree, __: Tree, *others: Tree) -> None:
 
     def add() -> None:
         scores = einsum("hqd,hkd->hqk", q[...], k[...], jnp.float32)
-        places = first + jax.lax.broadcasted_iota(jnp.int32, scores.shape, 2)
-        visible = places < length if firsts is None else (places < length) & (places >= firsts[...][None])
+        positions = first + jax.lax.broadcasted_iota(jnp.int32, scores.shape, 2)
+        visible = positions < length if firsts is None else (positions < length) & (positions >= firsts[...][None])
         scores = jnp.where(visible, scores, HIDDEN)
         highest = jnp.maximum(peak[...], scores.max(-1, keepdims=True))
         odds, earlier = jnp.exp(scores - highest), jnp.exp(peak[...] - highest)

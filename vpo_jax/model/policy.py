@@ -147,7 +147,7 @@ def _finite(params: Params) -> dict[str, jax.Array]:
 
 
 def fingerprint(policy: Policy) -> int:
-    """A checksum of the weights that is the same on every mesh, and in either type."""
+    """A checksum of the weights that is the same on every mesh, and in either dtype."""
     return int(_checksum(policy.params))
 
 

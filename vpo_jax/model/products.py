@@ -1,4 +1,4 @@
-"""Matrix products, in the model's type and in the form that suits the device."""
+"""Matrix products, in the model's dtype and in the form that suits the device."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _FEW_ROWS = 64
 
 
 def einsum(formula: str, a: jax.Array, b: jax.Array, result: DTypeLike | None = None) -> jax.Array:
-    """A product in `a`'s type. Float32 means float32: accelerators would otherwise round the factors."""
+    """A product in `a`'s dtype. Float32 means float32: accelerators would otherwise round the factors."""
     precision = "highest" if a.dtype == jnp.float32 else None
     return jnp.einsum(formula, a, b.astype(a.dtype), precision=precision, preferred_element_type=result)
 
@@ -39,7 +39,7 @@ def logits_of(spec: ModelSpec, hidden: jax.Array, table: jax.Array) -> jax.Array
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _project_wide(spec: ModelSpec, x: jax.Array, weight: jax.Array) -> jax.Array:
-    """With a float32 result, but derivatives in `x`'s type. The backward products would otherwise be in float32."""
+    """With a float32 result, but derivatives in `x`'s dtype. The backward products would otherwise be in float32."""
     return project(spec, x, weight, jnp.float32)
 
 

@@ -34,7 +34,7 @@ def place(tree: _Tree, sharding: NamedSharding) -> _Tree:
 
 
 def per_device(mesh: Mesh, function: Callable[..., Tree], inputs: Tree, outputs: Tree) -> Callable[..., Tree]:
-    """`function` on each device's own part of its arguments, which are split as the `PartitionSpec`s say."""
+    """`function` on each device's own shard of its arguments, which are split as the `PartitionSpec`s say."""
     if mesh.size == 1:
         return function
     return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

@@ -1,6 +1,6 @@
 """Attention on a TPU, for training and prefill, through JAX's splash kernel. No array of scores or masks is stored.
 
-The kernel computes its mask from one number for each query. Here that number holds both the query's place and its
+The kernel computes its mask from one number for each query. Here that number holds both the query's position and its
 offset in its continuation, so the prompt is still computed once. Off a TPU the kernel runs in Pallas's interpreter,
 which is slow and serves to check it.
 """
@@ -17,11 +17,11 @@ from vpo_jax.model.attention import Packing
 from vpo_jax.model.spec import COSTLY
 from vpo_jax.types import Tree
 
-_BLOCK, _SHORT_BLOCK = 512, 128  # places
+_BLOCK, _SHORT_BLOCK = 512, 128  # positions
 
 
 class _Band(splash.CausalMask):
-    """All that any packing lets a query see: the prompt, and the `longest` places up to its own.
+    """All that any packing lets a query see: the prompt, and the `longest` positions up to its own.
 
     Under a `window`, every prompt must end at `split`. A key's distance then does not depend on the prompt's length.
 
@@ -33,19 +33,19 @@ class _Band(splash.CausalMask):
         self.bits = bits = (longest - 1).bit_length()
 
         def visible(query: Tree, key: Tree) -> Tree:
-            place, offset = query >> bits, query & (1 << bits) - 1
+            position, offset = query >> bits, query & (1 << bits) - 1
             if not window:
-                return (key <= place) & ((key < split) | (key >= place - offset))
-            near = key > place - window
+                return (key <= position) & ((key < split) | (key >= position - offset))
+            near = key > position - window
             in_prompt = (key < split) & (
-                ((place < split) & near) | ((place >= split) & (key > split + offset - window))
+                ((position < split) & near) | ((position >= split) & (key > split + offset - window))
             )
-            return (key <= place) & (in_prompt | (near & (key >= place - offset)))
+            return (key <= position) & (in_prompt | (near & (key >= position - offset)))
 
         self.q_sequence, self.mask_function = (np.arange(size, dtype=np.int32) << bits) + longest - 1, visible
 
     def __getitem__(self, where: tuple[slice, slice]) -> np.ndarray:
-        """The last place of a continuation sees the most of it, and the first place the most of the prompt."""
+        """The last position of a continuation sees the most of it, and the first position the most of the prompt."""
         firsts, keys = self.q_sequence[where[0], None] >> self.bits << self.bits, np.arange(self.shape[1])[where[1]]
         return np.asarray(super().__getitem__(where) | self.mask_function(firsts, keys))
 
@@ -68,11 +68,11 @@ def packed_attention(
     (_, length, heads, _), split = q.shape, packing.split
     block = _BLOCK if length >= 2 * _BLOCK else _SHORT_BLOCK
     size = length + -length % block
-    if size << (packing.longest - 1).bit_length() > 2**31:  # Past 65,536 places, the number may not fit 32 bits.
+    if size << (packing.longest - 1).bit_length() > 2**31:  # Past 65,536 positions, the number may not fit 32 bits.
         return blocked.packed_attention(q, k, v, packing, window)
     band, own = _band(size, split, packing.longest, window), jnp.arange(length - split)
     codes = (jnp.arange(size) << band.bits) + jnp.pad(own - packing.starts(own), [(0, 0), (split, size - length)])
-    padding = jnp.pad(~packing.prompt_mask, [(0, 0), (0, size - split)]).astype(jnp.int32)  # It sees only itself.
+    padding = jnp.pad(~packing.prompt_mask, [(0, 0), (0, size - split)]).astype(jnp.int32)  # Padding sees itself.
     sizes: Tree = {f"block_{axis}{use}": block for axis in ("q", "kv") for use in ("", "_dq", "_dkv")}
 
     def one_row(interpret: bool, row: tuple[jax.Array, ...]) -> jax.Array:
@@ -101,6 +101,6 @@ def packed_attention(
 
 
 def _roll_prompts(x: jax.Array, split: int, shifts: jax.Array) -> jax.Array:
-    """Turns the first `split` places of each row of `[B, S, ...]` to the right."""
+    """Turns the first `split` positions of each row of `[B, S, ...]` to the right."""
     rolled = jax.vmap(functools.partial(jnp.roll, axis=0))(x[:, :split], shifts)
     return jnp.concatenate([rolled, x[:, split:]], axis=1)

@@ -22,12 +22,12 @@ _FUSED = {
 
 
 class Piece(NamedTuple):
-    """A weight, or its part for one layer or one expert."""
+    """A weight, or its slice for one layer or one expert."""
 
     tensor: str
     shape: tuple[int, ...]  # of the whole tensor
     first_row: int = 0
-    expert: int | None = None  # its place on the leading axis, if the tensor holds all experts
+    expert: int | None = None  # its position on the leading axis, if the tensor holds all experts
 
 
 def plain_name(tensor: str) -> str:
@@ -51,10 +51,10 @@ def pieces(
             for (i, layer), expert in itertools.product(enumerate(layers), range(shape[1]))
         }
     rows, first, module = shape[1], 0, own.removesuffix(".weight")
-    for joint, parts in (_LINEAR | (_FUSED if architecture.fused else {})).items():
-        if module in parts:
-            sizes = [shapes[f"{stack}.{part}.weight"].shape[1] for part in parts]
-            own, rows, first = f"{joint}.weight", sum(sizes), sum(sizes[: parts.index(module)])
+    for joint, members in (_LINEAR | (_FUSED if architecture.fused else {})).items():
+        if module in members:
+            sizes = [shapes[f"{stack}.{member}.weight"].shape[1] for member in members]
+            own, rows, first = f"{joint}.weight", sum(sizes), sum(sizes[: members.index(module)])
     return {(i,): Piece(f"{layer}.{own}", (rows, *shape[2:]), first) for i, layer in enumerate(layers)}
 
 

@@ -35,7 +35,7 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
             tokenizer = _unlimited(PreTrainedTokenizerFast.from_pretrained(folder))
     except Exception as error:
         raise UserError(f"Cannot load the tokenizer in {folder} ({error}). {remedy}") from error
-    if not isinstance(tokenizer.backend_tokenizer.model, tokenizers.models.WordLevel):  # That keeps no spacing.
+    if not has_whole_words(tokenizer):
         _check(tokenizer, folder)
     # Models with a vision tower may keep their template here, where transformers looks only for a processor's.
     if not tokenizer.chat_template and (path := folder / "chat_template.json").exists():
@@ -45,15 +45,20 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
     return tokenizer
 
 
+def has_whole_words(tokenizer: "PreTrainedTokenizerFast") -> bool:
+    """Such a vocabulary keeps no spacing, and cannot spell a word that it lacks."""
+    return isinstance(tokenizer.backend_tokenizer.model, tokenizers.models.WordLevel)
+
+
 def lacking_characters(tokenizer: "PreTrainedTokenizerFast", text: str = _TRIAL) -> set[str]:
     """The characters of a text that the vocabulary cannot spell. A vocabulary of whole words is not asked."""
-    if isinstance(tokenizer.backend_tokenizer.model, tokenizers.models.WordLevel):
+    if has_whole_words(tokenizer):
         return set()
     return {x for x in set(text) - {" "} if set(_encode(tokenizer, x)) <= {tokenizer.unk_token_id}}
 
 
 def token_bytes(tokenizer: "PreTrainedTokenizerFast", token: int) -> bytes:
-    """It is decoded after another token, since some decoders drop the space before a text's first word."""
+    """The token is decoded after another, since some decoders drop the space before a text's first word."""
     backend, before = tokenizer.backend_tokenizer, _encode(tokenizer, "a")
     start, whole = (backend.decode(ids, skip_special_tokens=False) for ids in (before, [*before, token]))
     if "\ufffd" in whole:

@@ -11,20 +11,20 @@ from vpo_jax.types import Tree
 
 
 class Unpadding(NamedTuple):
-    """Between rows `[B, T]` and one line of K places for each of S shards. An index out of range stands for none."""
+    """Between rows `[B, T]` and one line of K positions for each of S shards. An index out of range stands for none."""
 
-    sources: jax.Array  # [S, K]: for each place of a line, its place in that shard's rows laid end to end
+    sources: jax.Array  # [S, K]: for each position of a line, its position in that shard's rows laid end to end
     targets: jax.Array  # [B, T]: the reverse
 
     @classmethod
     def of(cls, real: jax.Array, shards: int, kept: int) -> Self:
-        """`real` `[B, T]` marks the places to keep: at most `kept` on a shard."""
+        """`real` `[B, T]` marks the positions to keep: at most `kept` on a shard."""
         lines = real.reshape(shards, -1)
         sources = jax.vmap(lambda line: jnp.nonzero(line, size=kept, fill_value=len(line))[0])(lines)
         return cls(sources, jnp.where(lines, lines.cumsum(1) - 1, kept).reshape(real.shape))
 
     def after(self, split: int) -> "Unpadding":
-        """For rows with `split` more places in front. Those are all kept, and come first in a line."""
+        """For rows with `split` more positions in front. Those are all kept, and come first in a line."""
         (shards, _), (rows, length) = self.sources.shape, self.targets.shape
         first = jnp.arange(rows // shards * split)
         sources = first + first // split * length, self.sources + (self.sources // length + 1) * split
@@ -52,16 +52,16 @@ class Unpadding(NamedTuple):
         return Mixers(attend, recur)
 
 
-def _gather(x: jax.Array, places: jax.Array, back: jax.Array) -> jax.Array:
-    shards = min(len(places), len(back))
-    lines = x.reshape(shards, -1, *x.shape[2:]), places.reshape(shards, -1)
+def _gather(x: jax.Array, positions: jax.Array, back: jax.Array) -> jax.Array:
+    shards = min(len(positions), len(back))
+    lines = x.reshape(shards, -1, *x.shape[2:]), positions.reshape(shards, -1)
     taken = jax.vmap(lambda line, own: jnp.take(line, own, axis=0, mode="fill", fill_value=0))(*lines)
-    return taken.reshape(*places.shape, *x.shape[2:])
+    return taken.reshape(*positions.shape, *x.shape[2:])
 
 
-# No place is taken twice, so the gradient is the gather back, where JAX would scatter.
+# No position is taken twice, so the gradient is the gather back, where JAX would scatter.
 _move = jax.custom_vjp(_gather)
 _move.defvjp(
-    lambda x, places, back: (_gather(x, places, back), (places, back)),
+    lambda x, positions, back: (_gather(x, positions, back), (positions, back)),
     lambda both, change: (_gather(change, both[1], both[0]), None, None),
 )

@@ -1,4 +1,4 @@
-"""A continuous batch: requests come in as rows fall free, and the host drives the compiled parts."""
+"""A continuous batch: requests come in as rows fall free, and the host drives the compiled functions."""
 
 import collections
 import functools
@@ -13,7 +13,7 @@ from vpo_jax.model.policy import Policy
 from vpo_jax.model.sharding import on, place
 from vpo_jax.sampling import cache, decoding
 from vpo_jax.sampling.draw import Distribution, Drawn
-from vpo_jax.sampling.forms import Forms, Place
+from vpo_jax.sampling.forms import Forms, FormState
 from vpo_jax.sampling.layout import STEPS, Layout
 from vpo_jax.sampling.padding import coarse_bucket, pad_prompts, power_of_two, round_up
 from vpo_jax.sampling.protocol import Request
@@ -97,30 +97,32 @@ class Batch:
 
     def _wants_prompts(self, shard: Shard) -> bool:
         worthwhile = min(self._layout.prefilled, -(-len(self._waiting) // len(self._shards)))
-        return len(shard.running) + len(shard.ready) < shard.limit and len(shard.free_places()) >= worthwhile
+        return len(shard.running) + len(shard.ready) < shard.limit and len(shard.free_prompts()) >= worthwhile
 
     def _prefill(self) -> None:
         """Computes the next few prompts, dealt out to the shards that have space, the emptiest first."""
         layout, spec = self._layout, self._policy.spec
-        free = [shard.free_places() for shard in self._shards]
+        free = [shard.free_prompts() for shard in self._shards]
         order = sorted(range(len(free)), key=lambda shard: -len(free[shard]))
         prompts = [np.zeros(1, np.int32)] * (len(free) * layout.prefilled)
-        places = np.full(len(prompts), layout.prompts, np.int32)
+        indices = np.full(len(prompts), layout.prompts, np.int32)
         for turn, shard in itertools.product(range(layout.prefilled), order):
             if self._waiting and turn < len(free[shard]):
                 group, row = self._waiting.popleft(), shard * layout.prefilled + turn
-                prompts[row], places[row] = group[0].prompt, free[shard][turn]
+                prompts[row], indices[row] = group[0].prompt, free[shard][turn]
                 self._shards[shard].add(group, free[shard][turn])
         padded: Tree = pad_prompts(prompts, len(prompts))
         tokens, lengths, _ = padded
         if layout.prefilled == layout.prompts or not spec.on_cpu:  # Then fewer shapes are worth more than padding.
-            tokens = np.pad(tokens, [(0, 0), (0, min(coarse_bucket(tokens.shape[1]), layout.places) - tokens.shape[1])])
+            tokens = np.pad(
+                tokens, [(0, 0), (0, min(coarse_bucket(tokens.shape[1]), layout.positions) - tokens.shape[1])]
+            )
         computed = decoding.prefill(self._policy, *place((tokens, lengths), on(spec.mesh, "fsdp")))
         if self._prompts is None and layout.prefilled == layout.prompts and not layout.per_layer:
             self._prompts = computed
             return
-        self._prompts = self._prompts or _zeros(self._shapes(layout.prompts, layout.places, layout.prompts))
-        self._prompts = jax.block_until_ready(cache.store(spec, self._prompts, computed, self._everywhere(places)))
+        self._prompts = self._prompts or _zeros(self._shapes(layout.prompts, layout.positions, layout.prompts))
+        self._prompts = jax.block_until_ready(cache.store(spec, self._prompts, computed, self._everywhere(indices)))
 
     def _release(self, ended: list[Generation]) -> None:
         for shard in self._shards:
@@ -189,10 +191,10 @@ class Batch:
             for number, page in enumerate(x.pages):
                 tables.page_rows[shard * self._pages + page] = own, number * layout.page
         if self._forms:
-            places = np.zeros((len(Place._fields), len(rows.live)), np.int32)
+            states = np.zeros((len(FormState._fields), len(rows.live)), np.int32)
             for row, x in self._running():
-                places[:, row] = x.place or Place(self._forms.starts[x.request.form])
-            rows = rows._replace(place=Place(*places))
+                states[:, row] = x.form_state or FormState(self._forms.starts[x.request.form])
+            rows = rows._replace(form_state=FormState(*states))
         return tables, rows
 
     def _record(self, rows: Tree, draws: Tree) -> list[Generation]:
@@ -202,7 +204,7 @@ class Batch:
             if count := int(rows.lengths[row]) - x.length:
                 x.draws.append(Drawn._make(None if field is None else field[:count, row] for field in draws))
                 x.live, x.length, x.filled = bool(rows.live[row]), x.length + count, x.filled + count
-                x.place = rows.place and Place._make(field[row] for field in rows.place)
+                x.form_state = rows.form_state and FormState._make(field[row] for field in rows.form_state)
                 finished += [] if x.live else [x]
         return finished
 

@@ -82,15 +82,15 @@ def constrain(spec: ModelSpec, cache: Memory) -> Memory:
 
 
 @functools.partial(jax.jit, static_argnames="spec", donate_argnames="prompts")
-def store(spec: ModelSpec, prompts: Memory, prefilled: Memory, places: jax.Array) -> Memory:
-    """Puts prefilled prompts into these `places` among their shards' prompts. Those out of range are left out."""
+def store(spec: ModelSpec, prompts: Memory, prefilled: Memory, indices: jax.Array) -> Memory:
+    """Puts prefilled prompts at these `indices` among their shards' prompts. Those out of range are left out."""
 
-    def put(array: jax.Array, new: jax.Array, places: jax.Array) -> jax.Array:
-        return array.at[..., places, :, : new.shape[-2], :].set(new, mode="drop")
+    def put(array: jax.Array, new: jax.Array, indices: jax.Array) -> jax.Array:
+        return array.at[..., indices, :, : new.shape[-2], :].set(new, mode="drop")
 
     def on_shards(linear: bool, array: jax.Array, new: jax.Array) -> Tree:
         split = axes(spec, array.ndim, linear)
-        return per_device(spec.mesh, put, (split, split, BY_SHARD), split)(array, new, places)
+        return per_device(spec.mesh, put, (split, split, BY_SHARD), split)(array, new, indices)
 
     like = jax.tree.map(lambda new, x: list(new) if isinstance(x, list) else new, prefilled, prompts)
     return constrain(spec, _each_array(on_shards, prompts, like))
@@ -123,7 +123,7 @@ def take(array: jax.Array, indices: jax.Array, axis: int = 0) -> jax.Array:
 
 
 def _each_array(function: Callable[..., Tree], cache: Memory, *others: Memory) -> Memory:
-    """`function` first gets whether the array is part of a state."""
+    """`function` first gets whether the array belongs to a state."""
     linear = states_of(cache)
     return {
         name: jax.tree.map(functools.partial(function, name in linear), x, *(other[name] for other in others))

@@ -105,7 +105,7 @@ class Chat:
         return str(self.tokenizer.backend_tokenizer.decode(written, skip_special_tokens=False))
 
     def token_bytes(self, token: int) -> bytes:
-        """What one token adds to a text, which may be only a part of a character."""
+        """What one token adds to a text, which may be only a piece of a character."""
         return token_bytes(self.tokenizer, token)
 
     @functools.cached_property
@@ -125,7 +125,7 @@ class Chat:
         self._template.check_spelling(message)
         closing = self._template.closings[bool(before[0].get("tools"))]
         if set(self._template.encode(closing)) & set(self.stop_ids):
-            closing = ""  # Otherwise it is plain text, and the model's end token takes its place.
+            closing = ""  # A closing without a stop is plain text, which the model's end token replaces.
         context, whole = self._ids(before, "reply"), self._ids([*before, message], "closed", less=closing)
         start, past = _shared(context, whole), _shared(context, self._ids(before, "closed"))
         end = next((i for i in range(start, len(whole)) if whole[i] in self.stop_ids), len(whole))
@@ -133,7 +133,7 @@ class Chat:
         inline, answer = split_reasoning(message["content"])
         reasoning = (inline or message.get("reasoning_content") or "").strip()
         written = "".join(self.reply_text(np.array(reply)).split())
-        kept = all("".join(part.split()) in written for part in (reasoning, answer))
+        kept = all("".join(x.split()) in written for x in (reasoning, answer))
         # The last id of the past may merge with the first of the reply.
         if self.tokenizer.chat_template and start >= past - 1 and (kept or message.get("tool_calls")):
             return whole[:start], reply

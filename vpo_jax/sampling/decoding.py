@@ -1,4 +1,4 @@
-"""The sampler's compiled parts: prefill each prompt once, then decode the rows that are still going.
+"""The sampler's compiled functions: prefill each prompt once, then decode the rows that are still going.
 
 A shard holds B prompts, each with G slots, and N pages of S tokens. Each of its R rows has one of the slots, and up to
 M pages for its own keys and values. Attention treats every page as a small prompt and joins the softmaxes, so any
@@ -24,7 +24,7 @@ from vpo_jax.model.sharding import on, per_device
 from vpo_jax.sampling import layout
 from vpo_jax.sampling.cache import BY_SHARD, axes, constrain, pages_of, take
 from vpo_jax.sampling.draw import Distribution, Drawn, draw
-from vpo_jax.sampling.forms import Guide, Place
+from vpo_jax.sampling.forms import FormState, Guide
 from vpo_jax.types import Tree
 
 
@@ -46,7 +46,7 @@ class Rows(NamedTuple):
     last: Tree  # [R]: the token to feed next
     filled: Tree  # [R]: tokens in its pages
     lengths: Tree  # [R]: tokens in its reply
-    place: Place | None = None  # [R] each, if replies fill in forms
+    form_state: FormState | None = None  # [R] each, if replies fill in forms
 
 
 class Until(NamedTuple):
@@ -54,7 +54,7 @@ class Until(NamedTuple):
 
     total: Tree
     on_a_shard: Tree
-    steps: Tree = np.int32(layout.STEPS)  # It also pauses after this many tokens.
+    steps: Tree = np.int32(layout.STEPS)  # Decoding also pauses after this many tokens.
 
 
 def blank(shapes: layout.Layout, shards: int, rows: int, pages: int, width: int) -> tuple[Tables, Rows]:
@@ -116,16 +116,16 @@ def decode(
         hidden, cache, routes = _feed(policy, prompts, cache, tables, rows, rows.last[:, None], rows.live.astype(int))
         drawn = draw(jax.vmap(jax.random.fold_in)(keys, rows.lengths), decoder.logits(hidden[:, 0]), distribution)
         drawn = drawn._replace(routes=None if routes is None else routes[:, 0])
-        place, goes_on = rows.place, ~stops[drawn.tokens] & (rows.lengths + 1 < limit)
-        if guide is not None and place is not None:
-            place, drawn, goes_on = guide.follow(place, drawn, stops)
-            place = jax.tree.map(functools.partial(jnp.where, rows.live), place, rows.place)
+        form_state, goes_on = rows.form_state, ~stops[drawn.tokens] & (rows.lengths + 1 < limit)
+        if guide is not None and form_state is not None:
+            form_state, drawn, goes_on = guide.follow(form_state, drawn, stops)
+            form_state = jax.tree.map(functools.partial(jnp.where, rows.live), form_state, rows.form_state)
         rows = Rows(
             live=rows.live & goes_on,
             last=jnp.where(rows.live, drawn.tokens, rows.last),
             filled=rows.filled + rows.live,
             lengths=rows.lengths + rows.live,
-            place=place,
+            form_state=form_state,
         )
         write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=t, axis=0)
         return t + 1, cache, rows, jax.tree.map(write, draws, drawn)
@@ -156,7 +156,7 @@ def _feed(
 ) -> Decoded:
     """Runs `tokens` `[R, T]` through the decoder. The memory that it returns is the whole new cache."""
     spec, page = policy.spec, _page_size(cache)
-    places, heads = rows.filled[:, None] + jnp.arange(tokens.shape[1]), backends.by_head(spec, 2)
+    positions, heads = rows.filled[:, None] + jnp.arange(tokens.shape[1]), backends.by_head(spec, 2)
     lengths = per_device(spec.mesh, functools.partial(_lengths, page), BY_SHARD, BY_SHARD)(tables, rows)
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, memory: Tree, window: int | None) -> Tree:
@@ -167,10 +167,10 @@ def _feed(
 
     mixers = Mixers(attend, functools.partial(linear_attention.advance, spec, counts))
     memory = cache | {name: (prompts[name], pages) for name, pages in pages_of(cache).items()}
-    hidden, new, routes = decoder_of(policy)(tokens, tables.prompt_lengths[:, None] + places, mixers, memory)
+    hidden, new, routes = decoder_of(policy)(tokens, tables.prompt_lengths[:, None] + positions, mixers, memory)
     # A NaN would spoil a page for its later owners. Asking also puts the writes after all reads, and so in place.
     wanted = rows.live[:, None] & ~jnp.isnan(hidden).any(-1)
-    targets = per_device(spec.mesh, functools.partial(_targets, page), BY_SHARD, BY_SHARD)(tables, places, wanted)
+    targets = per_device(spec.mesh, functools.partial(_targets, page), BY_SHARD, BY_SHARD)(tables, positions, wanted)
 
     def write(array: jax.Array, x: jax.Array) -> Tree:
         split, new_axes = axes(spec, array.ndim), PartitionSpec(*[None] * (array.ndim - 4), *heads)
@@ -191,13 +191,13 @@ def _lengths(page: int, tables: Tables, rows: Rows) -> tuple[jax.Array, jax.Arra
     return read(tables.prompt_lengths * rows.live, tables.slot_rows).max(1), jnp.clip(in_pages, 0, page)
 
 
-def _targets(page: int, tables: Tables, places: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The page and the offset of each of `places` `[R, T]`. Those that are not `wanted` get pages out of range."""
+def _targets(page: int, tables: Tables, positions: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The page and the offset of each of `positions` `[R, T]`. Those that are not `wanted` get pages out of range."""
     none = len(tables.page_rows)
-    pages = jnp.take_along_axis(tables.pages, places // page, 1, mode="fill", fill_value=none)
+    pages = jnp.take_along_axis(tables.pages, positions // page, 1, mode="fill", fill_value=none)
     return jnp.where(
-        wanted & (pages < none), pages, none + jnp.arange(places.size).reshape(places.shape)
-    ), places % page
+        wanted & (pages < none), pages, none + jnp.arange(positions.size).reshape(positions.shape)
+    ), positions % page
 
 
 @jax.jit  # Every layer is then traced once.

@@ -50,8 +50,8 @@ class Engine:
         while groups:
             layout, count = self._lay_out(groups, forms), len(groups)
             if layout.reads_all and not self._sampling.few_shapes:
-                # Much shorter prompts would pay for the long ones' places, and go in a later batch.
-                alike = sum(2 * prompt_bucket(group[0].prompt) > layout.places for group in groups)
+                # Much shorter prompts would pay for the long ones' positions, and go in a later batch.
+                alike = sum(2 * prompt_bucket(group[0].prompt) > layout.positions for group in groups)
                 count = max(alike, layout.prompts * self._policy.spec.mesh.shape["fsdp"])
             self._queue.append((groups[:count], layout, forms))
             groups = groups[count:]
@@ -80,13 +80,13 @@ class Engine:
 
     def _lay_out(self, groups: list[list[Request]], forms: Forms | None) -> Layout:
         size, first = max(map(len, groups)), groups[0][0]
-        places, few_shapes = prompt_bucket(first.prompt), self._sampling.few_shapes
+        positions, few_shapes = prompt_bucket(first.prompt), self._sampling.few_shapes
         layout = lay_out(
             self._policy.spec,
             self._cache_tokens,
             count=self._padded(len(groups), size),
             group=size,
-            places=coarse_bucket(places) if few_shapes else places,
+            positions=coarse_bucket(positions) if few_shapes else positions,
             room=first.reserve or (forms.longest if forms else self._sampling.max_new_tokens),
             chats=bool(first.reserve),
         )
@@ -107,7 +107,7 @@ class Engine:
         drawn: Tree = Drawn._make(None if calls[0] is None else np.concatenate(calls) for calls in fields)
         ids, chosen = drawn.tokens, drawn.chosen if generation.request.form else None
         own = slice(None) if chosen is None else chosen >= 0
-        cut = generation.place.cut if generation.place else ids[-1] not in self._chat.stop_ids
+        cut = generation.form_state.cut if generation.form_state else ids[-1] not in self._chat.stop_ids
         return Reply(
             text=self._chat.reply_text(ids),
             token_ids=ids,

@@ -24,7 +24,7 @@ _THOUGHT = "</think>"
 _OPEN, _END = -1, -2  # in a script, in place of a token: a blank, and the end of a reply
 
 
-class Place(NamedTuple):
+class FormState(NamedTuple):
     """How far a reply has come in its form."""
 
     cursor: Tree  # its line of the script
@@ -40,22 +40,22 @@ class Guide(NamedTuple):
     script: Tree
     matcher: Tree  # [states, V] the state after each token. State 0 is outside any closing tag.
 
-    def follow(self, place: Place, drawn: Drawn, stops: jax.Array) -> tuple[Place, Drawn, jax.Array]:
-        """The next places, the draws with the form's tokens put in, and whether each reply goes on."""
-        token, share, tag, closing = self.script[place.cursor].T
-        free, match = token == _OPEN, self.matcher[place.match, drawn.tokens].astype(jnp.int32)
+    def follow(self, state: FormState, drawn: Drawn, stops: jax.Array) -> tuple[FormState, Drawn, jax.Array]:
+        """The next states, the draws with the form's tokens put in, and whether each reply goes on."""
+        token, share, tag, closing = self.script[state.cursor].T
+        free, match = token == _OPEN, self.matcher[state.match, drawn.tokens].astype(jnp.int32)
         stopped, closed = free & stops[drawn.tokens], free & (closing > 0) & (match == tag)
         grace = jnp.where((match > 0) & (closing > 0), closing + 1, 0)  # to finish a tag that it has begun
-        cut = free & ~stopped & ~closed & (place.spent + 1 >= share + grace)
+        cut = free & ~stopped & ~closed & (state.spent + 1 >= share + grace)
         replaced, stays = stopped & (closing > 0), free & ~(stopped | closed | cut)
-        cursor = place.cursor + jnp.select([stays, replaced, closed], [0, 2, 1 + closing], 1)
+        cursor = state.cursor + jnp.select([stays, replaced, closed], [0, 2, 1 + closing], 1)
         drawn = drawn._replace(
-            tokens=jnp.select([replaced, free], [self.script[place.cursor + 1, 0], drawn.tokens], token),
+            tokens=jnp.select([replaced, free], [self.script[state.cursor + 1, 0], drawn.tokens], token),
             logprobs=jnp.where(free, drawn.logprobs, 0),
             entropies=jnp.where(free, drawn.entropies, 0),
             chosen=jnp.where(free, drawn.tokens, -1),
         )
-        after = Place(cursor, match * stays, (place.spent + 1) * stays, place.cut + cut)
+        after = FormState(cursor, match * stays, (state.spent + 1) * stays, state.cut + cut)
         return after, drawn, self.script[cursor, 0] != _END
 
 
@@ -103,8 +103,8 @@ def filled_ids(chat: Chat, answers: str, text: str) -> np.ndarray | None:
 def _blanks(text: str) -> tuple[list[tuple[str, str]], str]:
     """The text before each blank with the tag that closes it, and the text after the last."""
     opened, rest = ([("", _THOUGHT)], text.removeprefix(_THOUGHT)) if text.startswith(_THOUGHT) else ([], text)
-    *parts, tail = re.split(r"<([^<>/\s]+)></\1>", rest)
-    return opened + [(f"{x}<{tag}>", f"</{tag}>") for x, tag in zip(parts[::2], parts[1::2], strict=True)], tail
+    *pieces, tail = re.split(r"<([^<>/\s]+)></\1>", rest)
+    return opened + [(f"{x}<{tag}>", f"</{tag}>") for x, tag in zip(pieces[::2], pieces[1::2], strict=True)], tail
 
 
 @functools.lru_cache(maxsize=16)
@@ -132,7 +132,7 @@ def _lines(chat: Chat, form: Form, tags: Sequence[str]) -> list[tuple[int, ...]]
 
 @functools.lru_cache(maxsize=4)
 def _matcher(chat: Chat, tags: tuple[str, ...]) -> np.ndarray:
-    """It finds a tag however that is cut into tokens. The states are 0, the whole tags, and then their beginnings."""
+    """A matcher of tags, however they are cut into tokens. Its states are 0, the whole tags, and their beginnings."""
     begun = sorted({tag[:end] for tag in tags for end in range(1, len(tag))})
     states = {text: number for number, text in enumerate(["", *tags, *begun])}
     by_start = collections.defaultdict(list)  # A token matters if it holds a `<`, or if it can continue a tag.

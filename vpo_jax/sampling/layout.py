@@ -25,7 +25,7 @@ class Layout:
 
     prompts: int  # B, held at a time
     group: int  # G
-    places: int  # P, for each prompt
+    positions: int  # P, for each prompt
     prefilled: int  # prompts at a time
     rows: tuple[int, ...]  # the values of R, from the first and largest; each is compiled
     page: int  # S, the tokens in one
@@ -38,17 +38,17 @@ class Layout:
 
 
 def lay_out(
-    spec: ModelSpec, cache_tokens: int, *, count: int, group: int, places: int, room: int, chats: bool = False
+    spec: ModelSpec, cache_tokens: int, *, count: int, group: int, positions: int, room: int, chats: bool = False
 ) -> Layout:
-    """A batch for `count` prompts of `places` tokens, each with `group` rows that may gain `room` tokens."""
+    """A batch for `count` prompts of `positions` tokens, each with `group` rows that may gain `room` tokens."""
     count, page = -(-count // spec.mesh.shape["fsdp"]), min(room, _CPU_PAGE)
     if not spec.on_cpu:  # Kernels need round sizes, and there is memory to spend on fewer shapes.
-        places, page = coarse_bucket(places), min(bucket(max(room, 16)), _PAGE)
+        positions, page = coarse_bucket(positions), min(bucket(max(room, 16)), _PAGE)
     longest = -(-room // page)
     prompts = groups = count
     pages = count * group * longest
     state = cache.state_tokens(spec)  # Each prompt has one, and each row.
-    prompt = places + state
+    prompt = positions + state
     if count * (prompt + group * state) + pages * page > cache_tokens or count * group > _MAXIMUM_ROWS:
         # Replies are seldom all long, so a row is budgeted half of its room. A chat cannot start again, and gets all.
         share = group * (longest if chats else -(-longest // 2)) * page
@@ -61,13 +61,13 @@ def lay_out(
     smaller = [-(-rows // x) for x in (2, 4, 8) if rows >= 4 * x] if spec.on_cpu else [rows // 4] * (rows >= 256)
     per_layer = weights.per_layer(spec) or not spec.on_cpu
     if prompts > groups or prompts < count:
-        prefilled = max(min(_PREFILL_TOKENS // places, prompts // 4), 1)
+        prefilled = max(min(_PREFILL_TOKENS // positions, prompts // 4), 1)
     else:
-        prefilled = -(-prompts // -(-prompts // max(_PREFILL_TOKENS // places, 1))) if per_layer else prompts
+        prefilled = -(-prompts // -(-prompts // max(_PREFILL_TOKENS // positions, 1))) if per_layer else prompts
     return Layout(
         prompts=prompts,
         group=group,
-        places=places,
+        positions=positions,
         prefilled=prefilled,
         rows=(rows, *smaller),
         page=page,
@@ -88,7 +88,7 @@ def free_cache_tokens(policy: Policy) -> int:
 
 
 def cache_tokens_in(policy: Policy, limit: int, used: int) -> int:
-    """Those that fit a device with `limit` bytes, beside `used` ones, the weights' copy and some scratch.
+    """The tokens that fit a device with `limit` bytes, beside `used` ones, the weights' copy and some scratch.
 
     Memory is counted in sixteenths, so that every step of a run gets the same number, and the same compiled shapes.
     """

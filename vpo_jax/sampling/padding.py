@@ -30,7 +30,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def prompt_bucket(prompt: np.ndarray) -> int:
-    """The places that a prompt takes: its last token belongs to the continuations."""
+    """The positions that a prompt takes: its last token belongs to the continuations."""
     return bucket(len(prompt) - 1)
 
 

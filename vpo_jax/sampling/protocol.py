@@ -35,7 +35,7 @@ class Sampler(Protocol):
     def results(self) -> Iterator[dict[int, Reply]]:
         """Replies by id, until none is left, or the rest must wait for open chats to be extended.
 
-        An open chat that has not been extended since the last call is over. A part may be empty: it lets the caller
+        An open chat that has not been extended since the last call is over. A dict may be empty: it lets the caller
         stop while replies are long.
         """
 

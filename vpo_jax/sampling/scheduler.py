@@ -6,7 +6,7 @@ Each `fsdp` shard has its own prompts, rows and pages, so attention needs nothin
 import collections
 import dataclasses
 
-from vpo_jax.sampling.forms import Place
+from vpo_jax.sampling.forms import FormState
 from vpo_jax.sampling.layout import Layout
 from vpo_jax.sampling.protocol import Request
 from vpo_jax.types import Tree
@@ -25,7 +25,7 @@ class Generation:
     row: int | None = None  # on its shard, that holds its state of linear attention
     pages: list[int] = dataclasses.field(default_factory=list)
     draws: list[Tree] = dataclasses.field(default_factory=list)  # the reply's, call by call
-    place: Place | None = None  # in its form, once it has begun
+    form_state: FormState | None = None  # once it has begun
 
     @property
     def last(self) -> int:
@@ -33,7 +33,7 @@ class Generation:
         return int(self.draws[-1].tokens[-1] if self.draws else self.request.prompt[-1])
 
     def begin(self, request: Request) -> None:
-        self.request, self.live, self.length, self.draws, self.place = request, True, 0, [], None
+        self.request, self.live, self.length, self.draws, self.form_state = request, True, 0, [], None
 
 
 class Shard:
@@ -46,13 +46,13 @@ class Shard:
         self._layout = layout
         self._free: list[int] = []
 
-    def free_places(self) -> list[int]:
+    def free_prompts(self) -> list[int]:
         """Where a prompt can be stored."""
         used = {x.slot // self._layout.group for x in (*self.running, *self.ready)}
-        return [place for place in range(self._layout.prompts) if place not in used]
+        return [index for index in range(self._layout.prompts) if index not in used]
 
-    def add(self, group: list[Request], place: int) -> None:
-        slots = enumerate(group, place * self._layout.group)
+    def add(self, group: list[Request], prompt: int) -> None:
+        slots = enumerate(group, prompt * self._layout.group)
         self.ready += [Generation(request, slot, len(request.prompt) - 1) for slot, request in slots]
 
     def admit(self) -> None:

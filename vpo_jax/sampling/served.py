@@ -24,7 +24,7 @@ from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.protocol import Request
 from vpo_jax.types import Json, Message, Reply, Value
 
-if TYPE_CHECKING:  # These need an extra.
+if TYPE_CHECKING:  # These modules need an extra.
     from anyio.from_thread import BlockingPortal
     from openai.types.chat import ChatCompletion
 
@@ -301,10 +301,10 @@ def _text_of(message: Message) -> str:
 def _as_sent(message: Message) -> Message:
     """The API holds a call's arguments as JSON text, where templates expect an object."""
     sent = {key: value for key, value in message.items() if key not in ("tools", "weight", "tool_calls")}
-    for place, call in enumerate(message.get("tool_calls", ())):
+    for number, call in enumerate(message.get("tool_calls", ())):
         function = call.get("function", call)
         arguments = text if isinstance(text := function.get("arguments", {}), str) else json.dumps(text)
-        own = {"id": call.get("id", f"call_{place}"), "function": {"name": function["name"], "arguments": arguments}}
+        own = {"id": call.get("id", f"call_{number}"), "function": {"name": function["name"], "arguments": arguments}}
         sent.setdefault("tool_calls", []).append({"type": "function", **own})
     return sent
 

@@ -17,7 +17,7 @@ import jinja2
 import tokenizers
 
 from vpo_jax.errors import UserError, warn_once
-from vpo_jax.model.tokenizer import lacking_characters
+from vpo_jax.model.tokenizer import has_whole_words, lacking_characters
 from vpo_jax.sampling.tool_support import TRIAL_TOOLS, ToolSupport
 from vpo_jax.types import Message, Value
 
@@ -72,9 +72,8 @@ class Template:
     @functools.cached_property
     def tool_support(self) -> ToolSupport:
         support = ToolSupport.of(lambda messages: self._render(messages, "closed"))
-        # The tiny policy knows only the words of its demonstrations, and could not read a schema.
-        tiny = isinstance(self.tokenizer.backend_tokenizer.model, tokenizers.models.WordLevel)
-        return dataclasses.replace(support, schemas=True) if tiny else support
+        # A vocabulary of whole words cannot spell a schema, so none is written into the messages.
+        return dataclasses.replace(support, schemas=True) if has_whole_words(self.tokenizer) else support
 
     def marked(self, value: Value, role: str) -> Value:
         """Text, or JSON that holds some, in which nothing can be taken for a token that this role may not write."""
@@ -96,7 +95,7 @@ class Template:
         if any(map(_has_tools, messages)) and not self.tool_support.schemas:
             warn_once(
                 "The model's chat template has no place for tools, so they are written into the messages as text. "
-                "The model may need sft on such chats before it calls one. See docs/tools.md."
+                "The model may need sft on such chats before it calls one. See docs/guides/environments.md."
             )
         self.check_spelling(*messages)
         shape = tuple((x["role"], bool(x.get("tools")), bool(x.get("tool_calls"))) for x in messages)
@@ -165,7 +164,7 @@ class Template:
 
     @functools.cached_property
     def _forbidden(self) -> dict[str, re.Pattern[str]]:
-        """By role. Nobody may write what parts the turns, and only the assistant may write other special tokens.
+        """By role. Nobody may write what separates the turns, and only the assistant may write other special tokens.
 
         A tool's result may not hold the template's tags either, such as the one that closes it.
         """
@@ -184,11 +183,11 @@ class Template:
     @functools.cached_property
     def _unmarking(self) -> tokenizers.Tokenizer:
         """A copy of the tokenizer that matches all added tokens first, and then removes the marks."""
-        parts = json.loads(self.tokenizer.backend_tokenizer.to_str())
-        steps = [{"type": "Replace", "pattern": {"String": _MARK}, "content": ""}, parts["normalizer"]]
-        parts["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
-        parts["added_tokens"] = [token | {"normalized": False} for token in parts["added_tokens"]]
-        return tokenizers.Tokenizer.from_str(json.dumps(parts))
+        stored = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        steps = [{"type": "Replace", "pattern": {"String": _MARK}, "content": ""}, stored["normalizer"]]
+        stored["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
+        stored["added_tokens"] = [token | {"normalized": False} for token in stored["added_tokens"]]
+        return tokenizers.Tokenizer.from_str(json.dumps(stored))
 
 
 def _has_tools(message: Message) -> bool:

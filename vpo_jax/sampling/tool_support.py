@@ -19,7 +19,7 @@ _HOW_TO_CALL = 'To use a tool, write <tool_call>{"name": ..., "arguments": {...}
 
 @dataclasses.dataclass(frozen=True)
 class ToolSupport:
-    """The parts of a chat that a template shows."""
+    """What of a chat a template shows."""
 
     system: bool
     text_arguments: bool  # The template pastes a call's arguments in, so it needs their JSON text.

@@ -29,7 +29,7 @@ def measure(search: ProblemSearch, rule: Rule, budget: int, weights: tuple[float
 
 
 def marked_rows(search: ProblemSearch, rule: Rule) -> list[CandidateRow]:
-    """The problem's part of the candidate table."""
+    """The problem's rows of the candidate table."""
     rows = [x.row for x in search.tries if x.row]
     selected, parents = _chosen(search.tries, rule).seen.step, {row.parent for row in rows}
     return [dataclasses.replace(row, selected=row.step == selected, revised=row.step in parents) for row in rows]

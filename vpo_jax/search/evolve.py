@@ -22,16 +22,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vpo_jax import hosts
+from vpo_jax.config.evaluation import SearchConfig
 from vpo_jax.errors import UserError, import_extra
 from vpo_jax.search import evolve_evaluator
-from vpo_jax.search.config import SearchConfig
 from vpo_jax.search.rules import Seen
 from vpo_jax.search.strategies import Proposal
 from vpo_jax.tasks.base import Task
 from vpo_jax.types import Json, Message, Problem, Prompting
 from vpo_jax.zoo.tasks.program import ProgramTask
 
-if TYPE_CHECKING:  # These need an extra.
+if TYPE_CHECKING:  # These modules need an extra.
     from vpo_jax.serving.protocol import ChatRequest, Completion
 
 _LOOPBACK = "127.0.0.1"

@@ -16,7 +16,7 @@ from vpo_jax.types import WRONG, Attempt, Candidate
 class Seen:
     """All that a strategy or a rule knows of a candidate."""
 
-    step: int  # its place among the problem's tries
+    step: int  # its position among the problem's tries
     text: str
     answer: str | None = None
     accepted: bool = False  # by the oracle, the public checks or the model itself

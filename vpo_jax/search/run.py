@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from vpo_jax.config.evaluation import SearchConfig
 from vpo_jax.config.fields import Location
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import by_prompt, problem_checksum, read_candidates
@@ -14,14 +15,13 @@ from vpo_jax.evaluation.evaluate import Evaluation, save_evaluation
 from vpo_jax.evaluation.metrics import average
 from vpo_jax.evaluation.plan import EvalPlan
 from vpo_jax.evaluation.replies import Replies
-from vpo_jax.evaluation.task_options import label_options
 from vpo_jax.files import differences, read_json
 from vpo_jax.progress_bar import progress_bar
 from vpo_jax.search import curves, strategies
-from vpo_jax.search.config import SearchConfig
 from vpo_jax.search.evolve import check_evolution, evolutions
 from vpo_jax.search.rules import RULES
 from vpo_jax.search.searcher import ProblemSearch, Searcher, SearchPlan
+from vpo_jax.store.migrations import upgrade_results
 from vpo_jax.tasks.base import SingleTurnTask, Task
 from vpo_jax.types import Problem, Record
 
@@ -119,8 +119,7 @@ def _unsolved(folder: Location, records: Sequence[Record], label: Record) -> lis
     results = Path(folder).expanduser() / "results.json"
     if not results.is_file():
         raise UserError(f"{folder} holds no evaluation. Give --unsolved_in the --out of a `vpo eval`, or RUN/eval.")
-    usual, stored = {"task": None, "split": "test"}, read_json(results)
-    stored |= {"task_options": label_options(stored["task_options"])} if stored.get("task_options") else {}
+    usual, stored = {"task": None, "split": "test"}, upgrade_results(read_json(results), results)
     wanted = {name: (usual | dict(label))[name] for name in ("task", "data", "task_options", "split")}
     if changes := differences(usual | stored, wanted):
         raise UserError(
@@ -142,7 +141,6 @@ def _count(searches: Sequence[ProblemSearch], candidates: int) -> Replies:
     """A reply's tries lie side by side, and have no rows if it is unscored."""
     replies = [x.tries[step : step + candidates] for x in searches for step in range(0, len(x.tries), candidates)]
     scored = [rows for tries in replies if (rows := [x.row for x in tries if x.row])]
-    truncated, failed = (
-        sum(any(getattr(x, name) for x in rows) for rows in scored) for name in ("truncated", "failed")
-    )
+    truncated = sum(any(x.truncated for x in rows) for rows in scored)
+    failed = sum(any(x.failed for x in rows) for rows in scored)
     return Replies(len(replies), truncated, failed, len(replies) - len(scored))

@@ -60,8 +60,8 @@ class Searcher:
         while live:
             replies = min(plan.width, -(-(plan.budget - spent) // plan.candidates))
             count = min(replies * plan.candidates, plan.budget - spent)
-            for part in in_chunks(live, replies):
-                self._round(part, replies, count)
+            for chunk in in_chunks(live, replies):
+                self._round(chunk, replies, count)
             spent += count
             going = [x for x in live if spent < plan.budget and not RULES[plan.stop].stops([t.seen for t in x.tries])]
             self._advance((len(live) - len(going)) * (plan.budget - spent))
@@ -85,9 +85,9 @@ class Searcher:
         said = self._verdicts(groups, count, spent) if self._plan.stop == "verdict" else {}
         for search, (_, parent), group in zip(searches, posed, groups, strict=True):
             rows = {(row.rollout, row.candidate): row for row in rows_of(self._collector.task, group, token_seconds)}
-            for place in range(count):
-                rollout, candidate = divmod(place, self._plan.candidates)
-                verdict = said.get((group.problem.index, place))
+            for position in range(count):
+                rollout, candidate = divmod(position, self._plan.candidates)
+                verdict = said.get((group.problem.index, position))
                 found = group.episodes[rollout], candidate, rows.get((rollout, candidate))
                 search.tries.append(self._try(search, parent, *found, verdict))
             self._lower_failures(search)
@@ -102,16 +102,15 @@ class Searcher:
         score = float(np.dot(self._collector.task.weights(search.problem.record), list(rewards.values())))
         for step, x in enumerate(search.tries):
             if x.row and x.row.failed:
-                search.tries[step] = dataclasses.replace(
-                    x, row=dataclasses.replace(x.row, rewards=rewards, score=score)
-                )
+                lowered = dataclasses.replace(x.row, rewards=rewards, score=score)
+                search.tries[step] = dataclasses.replace(x, row=lowered)
 
     def _try(
         self,
         search: ProblemSearch,
         parent: Seen | None,
         episode: Episode,
-        place: int,
+        position: int,
         row: CandidateRow | None,
         verdict: Episode | None,
     ) -> Try:
@@ -122,7 +121,7 @@ class Searcher:
         seen = observe(
             self._plan.stop,
             step,
-            turn.feedback.candidates[place],
+            turn.feedback.candidates[position],
             gain=row.score - float(np.dot(self._collector.task.weights(problem.record), problem.floors)),
             confidence=turn.reply.confidence,
             verdict=verdict.candidates[0].answer if verdict and verdict.candidates else None,
@@ -146,22 +145,20 @@ class Searcher:
         return (posed, proposal.parent) if self._fits(posed, "revision") else (problem, None)
 
     def _verdicts(self, groups: Sequence[Group], count: int, spent: int) -> dict[tuple[int, int], Episode]:
-        """The model's verdict on each parsed candidate, by its problem's index and its place in the round."""
-        asked = {}
+        """The model's verdict on each parsed candidate, by its problem's index and its position in the round."""
+        task, chat, asked = self._collector.task, self._collector.chat, {}
         for group in groups:
             problem = group.problem
             for rollout, episode in enumerate(group.episodes):
-                for place, x in enumerate(episode.candidates, rollout * problem.prompting.candidates):
-                    if x.answer is not None and place < count:
+                for position, x in enumerate(episode.candidates, rollout * problem.prompting.candidates):
+                    if x.answer is not None and position < count:
                         prompting = Prompting(verify=Attempt(x.text))  # Whether it is solved is left out.
-                        posed = pose(
-                            self._collector.task, self._collector.chat, problem.index, problem.record, prompting
-                        )
+                        posed = pose(task, chat, problem.index, problem.record, prompting)
                         if self._fits(posed, "verdict"):
-                            asked[problem.index, place] = posed
-        keys = [(self._plan.seed, _VERDICTS, index, spent + place) for index, place in asked]
+                            asked[problem.index, position] = posed
+        keys = [(self._plan.seed, _VERDICTS, index, spent + position) for index, position in asked]
         answers = self._collector.sample(list(asked.values()), 1, keys)
-        return {place: group.episodes[0] for place, group in zip(asked, answers, strict=True)}
+        return {position: group.episodes[0] for position, group in zip(asked, answers, strict=True)}
 
     def _fits(self, problem: Problem, kind: str) -> bool:
         fits = self._collector.limits.fits(len(problem.prompt))

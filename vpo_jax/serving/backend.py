@@ -164,14 +164,14 @@ class PolicyBackend:
         every = min(job.report_every for job in jobs)
         top = MAX_TOP_LOGPROBS * any(job.reading.top_logprobs for job in jobs)  # Each number would be a compile.
         sampling = dataclasses.replace(sampling, report_every=every, top_logprobs=top)
-        places = list(np.ndindex(len(jobs), len(jobs[0].seeds)))
+        positions = list(np.ndindex(len(jobs), len(jobs[0].seeds)))
         readers = [[ReplyReader(self._chat, job.reading) for _ in job.seeds] for job in jobs]
         try:
             engine = Engine(self._policy, self._chat, sampling, usual=(1, len(jobs[0].seeds)))
-            engine.submit([jobs[b].request(i, b, g) for i, (b, g) in enumerate(places)])
+            engine.submit([jobs[b].request(i, b, g) for i, (b, g) in enumerate(positions)])
             for finished in engine.results():
                 for number, draws in engine.progress().items():
-                    b, g = places[number]
+                    b, g = positions[number]
                     if jobs[b].form is None:
                         readers[b][g].read(draws)
                     elif number in finished:

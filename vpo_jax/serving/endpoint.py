@@ -128,9 +128,9 @@ def _parse(body: bytes) -> ChatRequest:
         return ChatRequest.model_validate_json(body)
     except pydantic.ValidationError as error:
         fault = error.errors(include_input=False)[0]
-        place = ".".join(str(part) for part in fault["loc"][:3])
-        message = f"{place or 'The request'}: {fault['msg'].removeprefix('Value error, ')}."
-        raise RefusalError(400, "invalid_request", message, place or None) from None
+        param = ".".join(map(str, fault["loc"][:3]))
+        message = f"{param or 'The request'}: {fault['msg'].removeprefix('Value error, ')}."
+        raise RefusalError(400, "invalid_request", message, param or None) from None
 
 
 async def _stream(answer: Future[Completion], chunks: Chunks) -> AsyncIterator[str]:

@@ -14,7 +14,7 @@ from vpo_jax.types import Json, Message
 
 MAX_TOP_LOGPROBS = 20
 
-_NOTES = "user", "metadata", "store", "service_tier"  # They do not bear on the answer.
+_NOTES = "user", "metadata", "store", "service_tier"  # These fields do not bear on the answer.
 _OFF = {  # What the API has and this server lacks, with the value that asks for none of it.
     "frequency_penalty": 0,
     "presence_penalty": 0,
@@ -80,9 +80,9 @@ class ChatRequest(_Strict):
 
 
 class Token(NamedTuple):
-    written: bytes  # perhaps only a part of a character
+    written: bytes  # perhaps only a piece of a character
     logprob: float
-    likeliest: Sequence[tuple[bytes, float]] = ()  # at its place
+    likeliest: Sequence[tuple[bytes, float]] = ()  # at its position
 
 
 class Choice(NamedTuple):

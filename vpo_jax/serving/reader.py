@@ -27,7 +27,7 @@ class Reading:
     call_format: CallFormat | None  # None if there are no tools
     tools: Sequence[Json]
     one_call: bool
-    task: SingleTurnTask | None  # It parts a reply that holds several candidates.
+    task: SingleTurnTask | None  # The task splits a reply that holds several candidates.
     candidates: int
 
 
@@ -67,16 +67,16 @@ class ReplyReader:
 
     def _take(self, draws: Sequence[Drawn]) -> bool:
         """Returns whether any token is new."""
-        known, place, top = len(self._ids), 0, self._reading.top_logprobs
+        known, position, top = len(self._ids), 0, self._reading.top_logprobs
         for drawn in draws:
-            for i in range(len(self._ids) - place, min(len(drawn.tokens), self._reading.max_tokens - place)):
+            for i in range(len(self._ids) - position, min(len(drawn.tokens), self._reading.max_tokens - position)):
                 self._ids.append(int(drawn.tokens[i]))
                 if top is not None:
                     ids, values = drawn.top_ids, drawn.top_logprobs
                     pairs = () if ids is None or values is None else zip(ids[i, :top], values[i, :top], strict=True)
                     likeliest = [(self._bytes(int(token)), float(value)) for token, value in pairs]
                     self._tokens.append(Token(self._bytes(self._ids[-1]), float(drawn.logprobs[i]), likeliest))
-            place = min(place + len(drawn.tokens), len(self._ids))
+            position = min(position + len(drawn.tokens), len(self._ids))
         return len(self._ids) > known
 
     def _text(self, count: int) -> str:

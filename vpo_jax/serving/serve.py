@@ -28,7 +28,8 @@ def serve(config: ServeConfig) -> Iterator[str]:
         source, small, task = ModelSource.find(name, config.step), takes_small_tasks(name), None
         if candidates > 1 or not source.exists:
             if config.task is None:
-                raise UserError("The tiny policy, and a reply with several answers, depend on the task. Pass --task.")
+                cause = "A reply with several answers" if source.exists else f"The model {name}"
+                raise UserError(f"{cause} depends on the task. Pass --task.")
             task = open_task(config.task, config.task_options, small=small)
         if task and candidates > 1 and not isinstance(task, SingleTurnTask):
             if asked:

@@ -14,6 +14,7 @@ import vpo_jax
 from tests.support import metrics_of
 from vpo_jax import EvalConfig, Rewards, UserError, kernels
 from vpo_jax.evaluation.candidates import CandidateRow
+from vpo_jax.store.loading import Lesson
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.zoo import tiny
@@ -88,7 +89,7 @@ def test_questions_keep_their_split_in_any_order_and_list_their_answers_among_de
 def test_the_protoqa_study_starts_from_the_given_model_and_keeps_to_its_data(tmp_path, monkeypatch):
     study = shrink(monkeypatch, "protoqa", ["vpo"], temperatures=(1.0,))
     task = make_task("protoqa", small=True)
-    model = tiny.warm_start(task, read_records(task, QUESTIONS), seed=0, steps=0)
+    model = tiny.warm_start({"": Lesson(task, read_records(task, QUESTIONS))}, seed=0, steps=0)
     results = vpo_jax.run_study("protoqa", out=tmp_path, data=QUESTIONS, model=model)
     assert list(results["vpo"]) == list(study.metrics) and "minus base" in (tmp_path / "report.html").read_text()
     assert max(row.tokens for row in vpo_jax.read_candidates(tmp_path / "base/candidates.jsonl")) == 6
@@ -99,7 +100,7 @@ def test_the_protoqa_study_starts_from_the_given_model_and_keeps_to_its_data(tmp
 def test_in_the_study_of_sets_the_warm_start_writes_three_answers_too(tmp_path, monkeypatch):
     shrink(monkeypatch, "protoqa_sets", ["vpo_pool_sets"], temperatures=(1.0,))
     task = make_task("protoqa", small=True)
-    model = tiny.warm_start(task, read_records(task, QUESTIONS), seed=0, steps=0)
+    model = tiny.warm_start({"": Lesson(task, read_records(task, QUESTIONS))}, seed=0, steps=0)
     results = vpo_jax.run_study("protoqa_sets", out=tmp_path, data=QUESTIONS, model=model)
     for table in "base", "vpo_pool_sets/eval":
         rows = vpo_jax.read_candidates(tmp_path / table / "candidates.jsonl")

@@ -29,7 +29,7 @@ def against_the_ceiling(test: EvalConfig, pools: Pools) -> dict[str, dict[str, f
             "fixed_ceiling": float((possible @ task.weights(record)).max()),
         }
         for family, weights in ("unseen_best", _UNSEEN), ("corner_best", np.eye(3)):
-            bests = expected_maxima(np.sort(weights @ rewards.T).mean(0), _KS)  # It is linear in the sorted scores.
+            bests = expected_maxima(np.sort(weights @ rewards.T).mean(0), _KS)  # best@k is linear in sorted scores.
             figures[prompt] |= {f"{family}@{k}": float(best) for k, best in zip(_KS, bests, strict=True)}
     return figures
 

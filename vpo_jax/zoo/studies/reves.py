@@ -6,10 +6,9 @@ import importlib.util
 import logging
 from pathlib import Path
 
-from vpo_jax.config.evaluation import EvalConfig
+from vpo_jax.config.evaluation import EvalConfig, SearchConfig, Strategy
 from vpo_jax.evaluation.candidates import by_prompt
 from vpo_jax.evaluation.evaluate import Evaluation
-from vpo_jax.search.config import SearchConfig, Strategy
 from vpo_jax.search.run import run_search
 from vpo_jax.zoo.studies.page import write_study_page
 from vpo_jax.zoo.studies.study import Pools, Study

@@ -14,6 +14,7 @@ from vpo_jax.errors import UserError, check_choice
 from vpo_jax.evaluation.page import check_page
 from vpo_jax.evaluation.runs import read_metrics
 from vpo_jax.evaluation.saving import check_folder
+from vpo_jax.evaluation.transcript import text_table
 from vpo_jax.files import claim, differences, read_json, write_json
 from vpo_jax.store.description import records_checksum
 from vpo_jax.store.loading import ModelSource
@@ -70,7 +71,7 @@ def run_study(
     if not study.model and any(given is not None for given in (model, data, eval_data)):
         raise UserError(f"The study {name!r} makes its own model and problems. Leave out --model, --data, --eval_data.")
     if study.split and data is None:
-        raise UserError(f"The study {name!r} needs records. Pass --data with a file of them, as docs/tasks.md shows.")
+        raise UserError(f"The study {name!r} needs records. Pass them with --data, as docs/catalogues/tasks.md shows.")
     sources = {"data": data, "eval_data": eval_data}
     records = {flag: read_records(make_task(task), x) for flag, x in sources.items() if x is not None}
     sizes = {size: math.ceil(scale * getattr(study, size)) for size in _SIZES}
@@ -137,13 +138,11 @@ def find_study(name: str) -> Study:
 
 def format_results(results: Results) -> str:
     table = results_table(results)
-    rows = [table.heading, *table.rows]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
+    return text_table(table.heading, (row[0] for row in table.rows), (row[1:] for row in table.rows))
 
 
 def _scaled(arm: Record, scale: float) -> Json:
-    """An arm's annealing keeps its place within the run."""
+    """An arm's annealing keeps its position within the run."""
     return {name: math.ceil(scale * value) if name == "shaping_steps" else value for name, value in arm.items()}
 
 
