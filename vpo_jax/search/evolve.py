@@ -29,7 +29,6 @@ from vpo_jax.search.rules import Seen
 from vpo_jax.search.strategies import Proposal
 from vpo_jax.tasks.base import Task
 from vpo_jax.types import Json, Message, Problem, Prompting
-from vpo_jax.zoo.tasks.program import ProgramTask
 
 if TYPE_CHECKING:  # These modules need an extra.
     from vpo_jax.serving.protocol import ChatRequest, Completion
@@ -175,7 +174,7 @@ def _settings(config: SearchConfig, task: Task, problem: Problem, url: str, name
         "max_iterations": config.budget,
         "checkpoint_interval": _UNLIMITED,
         "random_seed": (config.seed + 1000003 * problem.index) % 2**31,
-        "language": "python" if isinstance(task, ProgramTask) else "text",
+        "language": task.language,
         "diff_based_evolution": False,
         "max_code_length": _UNLIMITED,
         "llm": {**llm, "models": [{**llm, "name": name}]},
