@@ -1,4 +1,4 @@
-"""The types that the parts of the package hand to each other. Importing this loads neither JAX nor NumPy.
+"""The types that the modules of the package hand to each other. Importing this loads neither JAX nor NumPy.
 
 In shapes, B counts a step's problems, G the episodes of a group, T an episode's turns, M the candidates in a reply
 (on an environment, the attempts in a chat), D the objectives, and L the tokens of a row.
@@ -49,7 +49,7 @@ class Prompting:
     """What a method asks of the policy, beyond the problem itself."""
 
     candidates: int = 1  # answers in one reply; on an environment, attempts in one chat
-    goal: tuple[float, ...] | None = None  # weights over the dimensions, to be written into the prompt
+    goal: tuple[float, ...] | None = None  # weights over the objectives, to be written into the prompt
     revise: Attempt | None = None  # answer again, having seen this
     verify: Attempt | None = None  # say whether this is right: the reply is one "True" or "False"
     review: bool = False  # also run the task's public checks on each candidate
@@ -70,7 +70,7 @@ class Candidate:
 
     text: str  # as written; empty if the reply lacks it
     answer: str | None  # parsed, equal for equal answers; None if it is missing or did not parse
-    rewards: tuple[float, ...]  # one per dimension of its record
+    rewards: tuple[float, ...]  # one for each objective of its record
     solved: bool
     review: Review | None = None  # if it was asked for, and the record has public checks
     metrics: Mapping[str, float] | None = None  # for the metrics
@@ -88,6 +88,7 @@ class Feedback:
     state: Value = None  # what the next `step` takes
     marks: tuple[str, ...] = ()  # for transcripts: the rules that this turn broke
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)  # of the episode so far, for the metrics
+    signals: Mapping[str, float] = dataclasses.field(default_factory=dict)  # of this turn
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -130,7 +131,7 @@ class Problem:
     objectives: tuple[str, ...]  # [D] their names
     weights: tuple[float, ...]  # [D] the goal if the prompt states one, else the deployment weights
     floors: tuple[float, ...]  # [D] the lowest rewards
-    signals: tuple[str, ...] = ()  # the names of the task's other rewards
+    signals: tuple[str, ...] = ()  # the names of the task's signals
     is_environment: bool = False
     turns_taken: int = 0  # if it is posed from the middle of an episode
     restarts: tuple[str, ...] = ()  # in a chat of several attempts, the message that opens each after the first

@@ -62,9 +62,9 @@ def chat():
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
     (path := tmp_path_factory.mktemp("shop") / "shop.py").write_text(SHOP)
-    plan = plan_of(task=f"{path}:Shop", method="vpo", max_new_tokens=8, prompts_per_step=1).step
-    with PoolScorer(plan.setup.task, workers=1, shared=False) as scorer:
-        yield plan, scorer
+    part = plan_of(task=f"{path}:Shop", method="vpo", max_new_tokens=8, prompts_per_step=1).parts[""]
+    with PoolScorer(part.setup.task, workers=1, shared=False) as scorer:
+        yield part, scorer
 
 
 class Given(list):
@@ -82,10 +82,10 @@ class Given(list):
             yield {row: vpo_jax.Reply(text, ids, np.zeros(len(ids), np.float32), "stop")}
 
 
-def play(chat, plan, scorer, *scripts, record=None, **limits):
-    task = plan.setup.task
-    collector = Collector(task, chat, Given(chat, scripts), scorer, dataclasses.replace(plan.limits, **limits))
-    problem = pose(task, chat, 0, record or {}, vpo_jax.Prompting(plan.setup.candidates))
+def play(chat, part, scorer, *scripts, record=None, **limits):
+    task = part.setup.task
+    collector = Collector(task, chat, Given(chat, scripts), scorer, dataclasses.replace(part.plan.limits, **limits))
+    problem = pose(task, chat, 0, record or {}, vpo_jax.Prompting(part.setup.candidates))
     return collector.sample([problem], len(scripts), [(0,)])[0]
 
 
@@ -101,7 +101,7 @@ def test_each_attempt_starts_afresh_and_sees_the_earlier_ones_in_the_templates_o
     text = chat.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     assert episode.turns[-1].context.tolist() == chat.tokenizer.encode(text)
     assert episode.rewards.tolist() == [[3, -2], [2, -2], [0, 0]]
-    (row,) = episode_rows(episode, np.float32(1), 1.0)
+    (row,) = episode_rows(episode)
     assert chat.tokenizer.decode(row.tokens[row.weights > 0]) == "<|im_end|>".join([*VARIED, ""])
 
 
@@ -148,10 +148,10 @@ def test_an_attempt_without_room_cannot_beat_one_that_had_costs(chat, shop):
 
 
 def test_sft_teaches_one_attempt_or_several(chat, shop):
-    plan, scorer = shop
-    sft, task = plan_of(task=plan.setup.task, method="sft", candidates=3).step, plan.setup.task
+    part, scorer = shop
+    sft, task = plan_of(task=part.setup.task, method="sft", candidates=3).parts[""], part.setup.task
     problems = [pose(task, chat, 0, {}, sft.method.prompting(sft.setup, {}, [seed])) for seed in range(8)]
-    groups = Collector(task, chat, None, scorer, plan.limits).demonstrate(problems, (0,))
+    groups = Collector(task, chat, None, scorer, part.plan.limits).demonstrate(problems, (0,))
     taught = {" ".join(turn.reply.text for turn in group.episodes[0].turns) for group in groups}
     assert taught == {"bread pay", "bread pay bread pay bread pay"}
 
@@ -171,9 +171,9 @@ def test_a_tool_tasks_reward_sees_one_attempt_at_a_time(tmp_path):
     task, chat = tool_task([double], reward, max_turns=2), chat_of(tmp_path, "hermes")
     (record,) = read_records(task, [{"prompt": "Double 21."}])
     call = write_calls("", [{"name": "double", "arguments": {"number": 21}}], "hermes")
-    plan = plan_of(task=task, method="vpo").step
+    part = plan_of(task=task, method="vpo").parts[""]
     with PoolScorer(task, workers=1, shared=False) as scorer:
-        group = play(chat, plan, scorer, [call, "42", "41", call, call], record=record)
+        group = play(chat, part, scorer, [call, "42", "41", call, call], record=record)
     (episode,) = group.episodes
     assert episode.rewards.tolist() == [[1, 1 / 4], [0, 1 / 2], [0, 1 / 4]]
     assert [row.figures["tool_calls"] for row in rows_of(task, group, 0.0)] == [1, 0, 1]

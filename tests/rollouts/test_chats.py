@@ -18,7 +18,7 @@ from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.training.advantages import gather_rewards
 from vpo_jax.training.batching import episode_rows
-from vpo_jax.training.planning import open_plan
+from vpo_jax.training.planning import open_tasks
 from vpo_jax.types import Prompting
 
 
@@ -58,7 +58,7 @@ def taught(task, chat, record, context=999):
         task, chat, None, None, Limits(max_prompt_tokens=1, max_new_tokens=1, max_context_tokens=context)
     )
     (group,) = collector.demonstrate(posed(task, chat, [record]), (0,))
-    rows, decode = episode_rows(group.episodes[0], np.ones(()), 1.0), chat.tokenizer.decode
+    rows, decode = episode_rows(group.episodes[0]), chat.tokenizer.decode
     return [(decode([*row.prompt, *row.tokens]), decode(row.tokens[row.weights > 0])) for row in rows]
 
 
@@ -117,7 +117,7 @@ def test_a_record_that_teaches_nothing_is_refused(record, error):
 def test_a_trl_function_compares_each_group_and_floors_follow_its_rewards(chat):
     task = make_task(lambda completions, cost, **_: [1 / completions.count(x) - cost[0] for x in completions])
     groups = sample(task, chat, [{"prompt": "?", "cost": 0}, {"prompt": "?", "cost": 1}], ["a", "b", "a", "a", "", ""])
-    rewards = gather_rewards(groups, plan_of(task=task, prompts_per_step=2).step.setup, 1)
+    rewards = gather_rewards(groups, plan_of(task=task, prompts_per_step=2).parts[""].setup, 1)
     assert rewards.values[..., 0, 0].tolist() == [[0.5, 1, 0.5], [0, -0.5, -0.5]]
     assert rewards.floors.tolist() == [[0], [-0.5]]
 
@@ -138,5 +138,5 @@ def test_a_reward_that_float32_cannot_hold_is_named(chat):
 
 
 def test_sft_takes_chats_when_it_is_given_no_task():
-    plan = open_plan(vpo_jax.TrainConfig(method="sft", model="tiny", data=[{"messages": AGENT}], mesh="fsdp=1"))
-    assert plan.settings["task"] == "chat" and plan.step.setup.records[0]["completion"] == "It is."
+    (opened,) = open_tasks(vpo_jax.TrainConfig(method="sft", model="tiny", data=[{"messages": AGENT}])).values()
+    assert opened.config.task == opened.task.name == "chat" and opened.records[0]["completion"] == "It is."

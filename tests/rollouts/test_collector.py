@@ -17,10 +17,12 @@ from vpo_jax.rollouts.problems import pose
 from vpo_jax.rollouts.scorer import PoolScorer
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.engine import Engine
+from vpo_jax.training.assembly import assemble
 from vpo_jax.training.batching import episode_rows, minibatches
+from vpo_jax.training.credit import by_token
 from vpo_jax.training.learner import Learner
-from vpo_jax.training.trainer import BaseTrainer
-from vpo_jax.types import Prompting
+from vpo_jax.training.trainer import Trainer
+from vpo_jax.types import Advantages, Prompting
 
 
 class Countdown(vpo_jax.Environment):
@@ -67,13 +69,17 @@ def policy_on(mesh="fsdp=1"):
     return small_policy(mesh, sizes={"vocab_size": 49152, "layers": 2})
 
 
-def step_plan(task, **settings):
+def run_of(task, **settings):
     shared = {"method": "outcome", "max_new_tokens": 4, "group_size": 2, "kl_coef": 0.0}
-    return plan_of(task=task, context=200, **shared | settings).step
+    return plan_of(task=task, context=200, **shared | settings)
+
+
+def part_plan(task):
+    return run_of(task).plan.parts[""]
 
 
 def play(task, chat, records, policy):
-    plan, problems = step_plan(task), [pose(task, chat, i, record, Prompting()) for i, record in enumerate(records)]
+    plan, problems = part_plan(task), [pose(task, chat, i, record, Prompting()) for i, record in enumerate(records)]
     with PoolScorer(task, workers=2, shared=False) as scorer:
         return Collector(task, chat, Engine(policy, chat, plan.sampling), scorer, plan.limits).sample(
             problems, 2, [(0,)]
@@ -81,9 +87,9 @@ def play(task, chat, records, policy):
 
 
 def gradient_of(task, chat, groups):
-    plan = step_plan(task)
-    learner = Learner(policy_on(), Softmax(1.0, chat.size), plan.loss, plan.optimizer, plan.batching)
-    return learner.gradient(minibatches(groups, np.ones((3, 2)), plan.batching)[0])
+    run = run_of(task)
+    learner = Learner(policy_on(), Softmax(1.0, chat.size), run.loss, run.optimizer, run.plan.batching)
+    return learner.gradient(minibatches(groups, Advantages(np.ones((3, 2))), run.plan.batching)[0])
 
 
 RECORDS = [{"turns": 3}, {"turns": 1}, {"turns": 4}]
@@ -96,7 +102,7 @@ def test_each_turns_advantage_lands_on_its_own_tokens_with_their_sampling_logpro
     assert [len(episode.turns) for episode in episodes] == [3, 3, 1, 1, 4, 4]
     rows = []
     for episode in episodes:
-        own = episode_rows(episode, np.arange(1.0, 5), 1.0)
+        own = episode_rows(episode, by_token(episode, Advantages(turns=np.arange(1.0, 5)[None, None]), 0, 0))
         assert len(own) == (1 if task.growing_chat else len(episode.turns))
         tokens, advantages = (np.concatenate([getattr(row, x) for row in own]) for x in ("tokens", "advantages"))
         for number, turn in enumerate(episode.turns, 1):
@@ -127,7 +133,7 @@ def test_a_growing_chat_on_a_mesh_equals_one_on_one_device(chat):
 def test_coarse_padding_changes_neither_episodes_nor_gradient(chat):
     def outcome(task):
         groups = play(task, chat, RECORDS, policy_on())
-        assert step_plan(task).sampling.few_shapes == step_plan(task).batching.few_shapes == task.small
+        assert part_plan(task).sampling.few_shapes == run_of(task).plan.batching.few_shapes == task.small
         tokens = [turn.reply.token_ids.tolist() for group in groups for x in group.episodes for turn in x.turns]
         return tokens, gradient_of(task, chat, groups)[0]
 
@@ -161,10 +167,11 @@ def test_an_unparsed_action_costs_a_growing_chat_only_the_turn(chat):
 
 
 def test_a_states_value_counts_only_the_turns_that_are_left(chat):
-    plan = step_plan(FreshCountdown(), method="mc_pr", prompts_per_step=2, value_rollouts=2)
-    plan = dataclasses.replace(plan, setup=dataclasses.replace(plan.setup, records=[{"turns": 4}, {"turns": 5}]))
-    with PoolScorer(plan.setup.task, workers=2, shared=False) as scorer:
-        groups = BaseTrainer(plan, chat, policy_on(), scorer).rollout()
+    run = run_of(FreshCountdown(), method="mc_pr", prompts_per_step=2, value_rollouts=2, workers=2)
+    setup = dataclasses.replace(run.parts[""].setup, records=[{"turns": 4}, {"turns": 5}])
+    run = dataclasses.replace(run, parts={"": run.parts[""]._replace(setup=setup)})
+    with Trainer(assemble(run, chat, policy_on())) as trainer:
+        groups = trainer.rollout()
     values = {x.problem.record["turns"]: [turn.signals["value"] for turn in x.episodes[0].turns] for x in groups}
     assert values == {4: [1, 1, 1, 1], 5: [0, 0, 0, 0]}
 
@@ -175,7 +182,7 @@ def test_a_reply_that_is_cut_in_the_middle_of_a_chat_counts_as_truncated(chat):
     cut = [[turn.reply.token_ids[-1] not in chat.stop_ids for turn in episode.turns] for episode in episodes]
     assert any(any(own) and not own[-1] for own in cut)
     assert step_metrics(groups)["truncated"] == np.mean([any(own) for own in cut])
-    (rows,) = minibatches(groups, np.ones((3, 2)), step_plan(Countdown(), mask_truncated=True).batching)
+    (rows,) = minibatches(groups, Advantages(np.ones((3, 2))), run_of(Countdown(), mask_truncated=True).plan.batching)
     assert len(rows) == sum(not any(own) for own in cut)
 
 
@@ -199,6 +206,6 @@ def test_replies_are_scored_while_others_are_still_being_written(chat, tmp_path)
                 yield {request.id: vpo_jax.Reply(str(request.id), np.ones(1, int), np.zeros(1), "stop")}
 
     with PoolScorer(task := Noting(), workers=1, shared=False) as scorer:
-        collector = Collector(task, chat, Waiting(), scorer, step_plan(task).limits)
+        collector = Collector(task, chat, Waiting(), scorer, part_plan(task).limits)
         (group,) = collector.sample([pose(task, chat, 0, {"turns": 1}, Prompting())], 2, [(0,)])
     assert [episode.rewards.item() for episode in group.episodes] == [1, 1]

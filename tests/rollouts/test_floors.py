@@ -18,7 +18,7 @@ from vpo_jax.methods.step import Step
 from vpo_jax.model.hugging_face import find_model
 from vpo_jax.rollouts.collector import Collector, check_verifier
 from vpo_jax.rollouts.metrics import step_metrics
-from vpo_jax.rollouts.problems import check_room, pose
+from vpo_jax.rollouts.problems import limits_for, pose
 from vpo_jax.rollouts.revision import sample_chains
 from vpo_jax.rollouts.scorer import PoolScorer
 from vpo_jax.sampling.chat import Chat
@@ -26,7 +26,9 @@ from vpo_jax.search.searcher import ProblemSearch, Searcher, SearchPlan
 from vpo_jax.search.strategies import Resample
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.training.advantages import gather_rewards
+from vpo_jax.training.assembly import epochs_of
 from vpo_jax.training.batching import minibatches
+from vpo_jax.verify.failures import Watch
 
 RECORD = {"prompt": "Name a digit."}
 TASKS = """
@@ -100,7 +102,7 @@ def chat():
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory, chat):
-    """Gives a task's plan, and a collector whose episodes follow these scripts."""
+    """Gives a task's part of a run, and a collector whose episodes follow these scripts."""
     (path := tmp_path_factory.mktemp("floors") / "breakable.py").write_text(TASKS)
     before = list(sys.path)
     with contextlib.ExitStack() as stack:
@@ -112,8 +114,8 @@ def bench(tmp_path_factory, chat):
 
         def make(name, *scripts, method="grpo", **settings):
             task, scorer = opened(name)
-            plan = plan_of(task=task, method=method, max_new_tokens=16, prompts_per_step=1, **settings).step
-            return plan, Collector(task, chat, Given(chat, scripts), scorer, plan.limits)
+            part = plan_of(task=task, method=method, max_new_tokens=16, prompts_per_step=1, **settings).parts[""]
+            return part, Collector(task, chat, Given(chat, scripts), scorer, part.plan.limits)
 
         yield make
     sys.path[:] = before
@@ -124,8 +126,13 @@ def posed(collector, **prompting):
 
 
 def play(bench, name, *replies, **prompting):
-    plan, collector = bench(name, *(x if isinstance(x, list) else [x] for x in replies))
-    return plan, collector.sample([posed(collector, **prompting)], len(replies), [(0,)])[0]
+    part, collector = bench(name, *(x if isinstance(x, list) else [x] for x in replies))
+    return part, collector.sample([posed(collector, **prompting)], len(replies), [(0,)])[0]
+
+
+def step_of(number, part, collector, watch):
+    part = part._replace(setup=dataclasses.replace(part.setup, records=[RECORD]))
+    return Step(number, part.setup, None, epochs_of(part, collector.chat), collector, watch)
 
 
 def rewards(group):
@@ -136,15 +143,15 @@ def several(*answers):
     return "".join(f"<response_{i}>{x}</response_{i}>" for i, x in enumerate(answers, 1) if x)
 
 
-def advantages(plan, group):
-    return np.asarray(plan.method.estimator(jax.random.key(0), gather_rewards([group], plan.setup, 1)))
+def advantages(part, group):
+    return np.asarray(part.method.estimator(jax.random.key(0), gather_rewards([group], part.setup, 1)))
 
 
 def test_junk_that_raises_trains_and_is_measured_as_junk_that_scores_0(bench):
     def outcome(name):
-        plan, group = play(bench, name, "9", "junk", "3", "more junk", "0", "x")
-        rows = [(x.text, x.rewards, x.score, x.solved) for x in rows_of(plan.setup.task, group, 0)]
-        return advantages(plan, group).tolist(), rows, step_metrics([group])
+        part, group = play(bench, name, "9", "junk", "3", "more junk", "0", "x")
+        rows = [(x.text, x.rewards, x.score, x.solved) for x in rows_of(part.setup.task, group, 0)]
+        return advantages(part, group).tolist(), rows, step_metrics([group])
 
     raising, zero = outcome("raising"), outcome("zero")
     assert raising == (*zero[:2], zero[2] | {"verifier_failures": 0.5})
@@ -152,17 +159,17 @@ def test_junk_that_raises_trains_and_is_measured_as_junk_that_scores_0(bench):
 
 
 def test_the_update_trains_on_a_failed_reply_and_not_on_an_unscored_one(bench, chat):
-    plan, group = play(bench, "raising", "9", "junk", "none")
-    (rows,) = minibatches([group], advantages(plan, group), plan.batching)
+    part, group = play(bench, "raising", "9", "junk", "none")
+    (rows,) = minibatches([group], vpo_jax.Advantages(advantages(part, group)), plan_of().plan.batching)
     assert [chat.reply_text(row.tokens) for row in rows] == ["9", "junk"]
 
 
 def test_only_an_outage_none_or_nan_leaves_a_reply_unscored(bench):
-    plan, group = play(bench, "raising", "9", "junk", "inf", "hang", "die", "out", "none", "nan")
+    part, group = play(bench, "raising", "9", "junk", "inf", "hang", "die", "out", "none", "nan")
     assert rewards(group) == [[1], *[[0]] * 4, *[None] * 3]
     assert [x.stop for x in group.episodes] == ["done", "crash", "crash", "timeout", "crash", *["unscored"] * 3]
     assert [(x.failed, len(x.candidates)) for x in group.episodes] == [(0, 1), *[(1, 1)] * 4, *[(0, 0)] * 3]
-    assert gather_rewards([group], plan.setup, 1).mask.tolist() == [[True] * 5 + [False] * 3]
+    assert gather_rewards([group], part.setup, 1).mask.tolist() == [[True] * 5 + [False] * 3]
     metrics = step_metrics([group])
     assert [metrics[x] for x in ("reward", "verifier_failures", "unscored")] == [0.2, 4 / 8, 3 / 8]
 
@@ -171,8 +178,8 @@ def test_only_an_outage_none_or_nan_leaves_a_reply_unscored(bench):
 def test_a_reply_that_a_service_never_gave_is_unscored(bench, name):
     class Flaky(Given):
         def results(self):
-            for part in super().results():
-                yield {row: dataclasses.replace(x, error="No reply." * (row == 1)) for row, x in part.items()}
+            for batch in super().results():
+                yield {row: dataclasses.replace(x, error="No reply." * (row == 1)) for row, x in batch.items()}
 
     _, collector = bench(name)
     collector = dataclasses.replace(collector, sampler=Flaky(collector.chat, [["9"], ["die"], ["9"]]))
@@ -207,9 +214,9 @@ def test_an_outage_in_a_group_call_costs_no_reply_its_reward(bench):
 
 
 def test_without_a_stated_floor_a_failure_gets_the_groups_lowest(bench):
-    plan, group = play(bench, "verl", "1", "junk", "5")
+    part, group = play(bench, "verl", "1", "junk", "5")
     assert rewards(group) == [[-1], [-5], [-5]]
-    assert [row.score for row in rows_of(plan.setup.task, group, 0)] == [-1, -5, -5]
+    assert [row.score for row in rows_of(part.setup.task, group, 0)] == [-1, -5, -5]
 
 
 def test_an_answer_that_breaks_the_review_gets_the_floors(bench):
@@ -236,21 +243,19 @@ def test_search_gives_a_failure_the_lowest_of_its_problems_tries_and_stops_if_no
 
 def test_the_value_of_a_state_counts_the_rollouts_that_break_the_verifier(bench):
     scripts = [["walk", "home", "home", "home"], ["break", "break"], ["break"], ["break"]]
-    plan, collector = bench("Walk", *scripts, method="mc_pr", group_size=2, value_rollouts=2)
-    setup = dataclasses.replace(plan.setup, records=[RECORD])
-    step = Step(1, setup, None, dataclasses.replace(plan, setup=setup).problems(collector.chat), collector)
-    (group,) = plan.method.collect(step)
+    part, collector = bench("Walk", *scripts, method="mc_pr", group_size=2, value_rollouts=2)
+    (group,) = part.method.collect(step_of(1, part, collector, Watch()))
     assert [turn.signals["value"] for turn in group.episodes[0].turns] == [9 / 2, 0]
-    assert rewards(group) == [[8], [-4]] and advantages(plan, group)[0, 1, 0] < 0
+    assert rewards(group) == [[8], [-4]] and advantages(part, group)[0, 1, 0] < 0
 
 
 WALKS = ["walk", "home"], ["mud", "mud", "walk", "walk"], ["break"], ["coin", "map", "break"]
 
 
 def test_breaking_an_environment_costs_as_much_as_playing_on_badly(bench):
-    plan, group = play(bench, "Walk", *WALKS)
+    part, group = play(bench, "Walk", *WALKS)
     assert rewards(group) == [[8], [-4], [-4], [-4]]
-    totals = [row.rewards for row in rows_of(plan.setup.task, group, 0)]
+    totals = [row.rewards for row in rows_of(part.setup.task, group, 0)]
     assert [(x["violations"], x["credits"]) for x in totals] == [(0, 0), (2, 0), (2, 0), (2, 0)]
     assert [x.turns[-1].signals["oracle"] for x in group.episodes] == [1, 0, -1, -1]
     assert rewards(play(bench, "Walk", ["walk", "home"], ["break"])[1]) == [[8], [-4]]  # Nobody has played on badly.
@@ -258,20 +263,18 @@ def test_breaking_an_environment_costs_as_much_as_playing_on_badly(bench):
 
 @pytest.mark.parametrize("method", ["grpo", "maxrl", "vpo_pool", "rlvp", "vpr"])
 def test_no_method_prefers_the_turn_that_breaks_to_a_bad_turn(bench, method):
-    plan, _ = bench("Walk", method=method, group_size=4, **{"scripted_episode": False} if method == "rlvp" else {})
-    found = advantages(plan, play(bench, "Walk", *WALKS)[1])[0]
+    part, _ = bench("Walk", method=method, group_size=4, **{"scripted_episode": False} if method == "rlvp" else {})
+    found = advantages(part, play(bench, "Walk", *WALKS)[1])[0]
     good, bad, broken, _ = found if found.ndim == 1 else (found[0, 1], *found[1:, 0])
     assert broken <= bad < good
 
 
 def test_small_steps_with_much_junk_go_on_and_a_verifier_that_always_fails_stops_them(bench, caplog):
     def steps(replies):
-        plan, collector = bench("raising", *replies)
-        stream = dataclasses.replace(plan, setup=dataclasses.replace(plan.setup, records=[RECORD])).problems(
-            collector.chat
-        )
+        part, collector = bench("raising", *replies)
+        watch = Watch()
         for number in range(len(replies[0])):
-            (step := Step(number + 1, plan.setup, None, stream, collector)).sample(step.problems(), len(replies))
+            (step := step_of(number + 1, part, collector, watch)).sample(step.problems(), len(replies))
 
     steps([["junk"] * 3 + ["1"] * 2] * 4)
     assert sum("get the floors" in x and "invalid literal" in x for x in caplog.messages) == 1
@@ -280,8 +283,8 @@ def test_small_steps_with_much_junk_go_on_and_a_verifier_that_always_fails_stops
 
 
 def test_a_trl_functions_schedule_advances_with_the_step(bench):
-    plan, collector = bench("staged", ["1"], steps=8)
-    step = Step(3, plan.setup, None, plan.problems(collector.chat), collector)
+    part, collector = bench("staged", ["1"], steps=8)
+    step = step_of(3, part, collector, Watch())
     assert rewards(step.sample([posed(collector)], 1)[0]) == [[2 / 8]]
 
 
@@ -294,6 +297,9 @@ def test_an_evaluation_stops_if_the_verifier_fails_on_nearly_everything_or_score
 
 
 def test_more_answers_than_a_reply_can_hold_are_refused_but_attempts_are_not():
+    def check_room(task, candidates, tokens):
+        limits_for(task, candidates, 4096, None, tokens, None, free_form=False)
+
     check_room(make_task("maze"), 8, 8)
     check_room(make_task("courier"), 1000, 8)
     with pytest.raises(UserError, match="8 tokens cannot hold 1000 answers"):

@@ -65,7 +65,7 @@ def test_the_ids_are_those_of_transformers_and_only_replies_have_a_loss(form, sc
     limits = Limits(max_prompt_tokens=999, max_new_tokens=1, max_context_tokens=9999)
     collector = Collector(TASK, chat, None, scorer, limits)
     ((episode,),) = (x.episodes for x in collector.demonstrate([pose(TASK, chat, 0, record, Prompting())], (0,)))
-    (row,) = episode_rows(episode, np.ones(()), 1.0)
+    (row,) = episode_rows(episode)
 
     text = chat.tokenizer.apply_chat_template([*prompt, *shown], tools=[repeat], tokenize=False).removesuffix("\n")
     assert [*row.prompt, *row.tokens] == chat.tokenizer.encode(text, add_special_tokens=False)

@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given, strategies as st
 
 import vpo_jax
+from tests.zoo.tasks.episodes import with_signals
 from vpo_jax.errors import UserError
+from vpo_jax.tasks.base import objectives_of
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Prompting
 from vpo_jax.verify.pool import VerifierPool
@@ -63,10 +65,7 @@ def test_a_move_gives_amounts_of_the_objectives():
     _, partly = play_move(vpo_jax.Move(world, "x", True, rewards={"success": 0.7}))
     assert (partly.rewards[0], partly.solved) == (0.7, False)
     task, both = play_move(vpo_jax.Move(world, "x", rewards={"cheap": 0.9}), objectives=("fast", "cheap"))
-    assert dict(zip(task.dimensions({}), zip(both.rewards, task.weights({}), strict=True), strict=True)) == {
-        **{"fast": (0, 0.5), "cheap": (0.9, 0.5), "oracle": (1, 0)},
-        **{"violations": (0, 0), "credits": (1, 0), "progress": (0, 0)},
-    }
+    assert (task.dimensions({}), both.rewards, task.weights({})) == (("fast", "cheap"), (0, 0.9), (0.5, 0.5))
     for rewards in ({"fats": 1}, {"success": float("inf")}, 0.7):
         with pytest.raises(UserError, match="rewards"):
             play_move(vpo_jax.Move(world, "x", rewards=rewards))
@@ -91,7 +90,7 @@ def test_each_turn_gets_success_oracle_violations_credits_and_progress():
     for action in (1, -1, 1, 1):
         feedback = task.step(state, f"<action>{action}</action>")
         state = feedback.state
-        turns.append((feedback.candidates[0].rewards, feedback.marks, feedback.observation))
+        turns.append((with_signals(feedback), feedback.marks, feedback.observation))
     assert turns == [
         ((0, 1, 0, 1, 1), (), "1"),
         ((0, 0, 1, 0, 0), ("went back",), "0"),  # A violating action still runs.
@@ -99,6 +98,22 @@ def test_each_turn_gets_success_oracle_violations_credits_and_progress():
         ((1, 1, 0, 1, 1), (), None),
     ]
     assert feedback.metrics == {"distance": 2}
+    assert feedback.candidates[0].rewards == (1,)
+    assert feedback.signals == {"oracle": 1, "violations": 0, "credits": 1, "progress": 1}
+
+
+@pytest.mark.parametrize(
+    ("hook", "value"),
+    [
+        ("weights", (0.8, 0.2, 0, 0, 0)),
+        ("floors", (-3, -1, 0, 0, 0)),
+        ("dimensions", ("success", "oracle", "violations", "credits", "progress")),
+    ],
+)
+def test_an_entry_for_a_signal_among_the_objectives_is_refused(hook, value):
+    assert objectives_of(Walk(), {}) == (("success",), (1,), (0,))
+    with pytest.raises(UserError, match="one entry for each objective, and none for the signals oracle, "):
+        objectives_of(type("Five", (Walk,), {hook: lambda *_: value})(), {})
 
 
 def test_a_world_changed_in_place_does_not_reach_other_episodes():
@@ -123,7 +138,7 @@ def test_nor_does_a_change_inside_a_tuple():
 def test_a_reply_without_an_action_ends_all_but_a_growing_chat(growing_chat):
     task = type("Kind", (Walk,), {"growing_chat": growing_chat})()
     feedback = task.step(task.start({}, Prompting())[1], "1")
-    assert (feedback.candidates[0].answer, feedback.candidates[0].rewards) == (None, (0, -1, 0, 0, 0))
+    assert (feedback.candidates[0].answer, with_signals(feedback)) == (None, (0, -1, 0, 0, 0))
     assert (feedback.observation is not None) == growing_chat
 
 
@@ -193,7 +208,7 @@ def test_the_example_runs_in_workers_and_its_script_obeys_oracle_and_rule():
         assert pool.step(states[:1], ["<action>up</action>"])[0].marks == ("moved with the door open",)
         for _ in range(task.max_turns):
             turns = pool.step(states, [task.demonstrate(state, rng) for state in states])
-            assert all(turn.candidates[0].rewards[1:3] == (1, 0) for turn in turns)
+            assert all(with_signals(turn)[1:3] == (1, 0) for turn in turns)
             solved += sum(turn.candidates[0].solved for turn in turns)
             states = [turn.state for turn in turns if turn.observation is not None]
     assert solved == 56
@@ -215,7 +230,7 @@ def test_no_text_makes_the_example_raise(reply):
 )
 def test_the_manuals_rules_work_on_built_in_tasks(tmp_path, monkeypatch, name, reply, mark):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-environment.md").read_text("utf-8"), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/environments.md").read_text("utf-8"), re.DOTALL)
     (tmp_path / "mine.py").write_text(next(block for block in blocks if f"class {name}" in block))
     task = make_task(f"{tmp_path}/mine.py:{name}")
     states = [task.start(task.records("test")[index], Prompting())[1] for index in range(4)]

@@ -214,7 +214,7 @@ def test_by_default_a_loaded_copy_reads_the_opening_from_a_world_that_it_closes(
 def test_mc_pr_refuses_a_world_that_cannot_be_replayed():
     with pytest.raises(UserError, match=r"mc_pr.*'Shell'.*replayable = True"):
         plan_of(task=Shell(), method="mc_pr")
-    assert plan_of(task=Shell(replayable=True), method="mc_pr").step.setup.task.live
+    assert plan_of(task=Shell(replayable=True), method="mc_pr").parts[""].setup.task.live
 
 
 def test_the_audit_plays_the_script_on_live_worlds(log):

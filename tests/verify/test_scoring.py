@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+import vpo_jax
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
@@ -32,6 +33,22 @@ def test_results_keep_the_files_order_and_a_failure_has_the_floors(tmp_path, mon
     assert results[:3] == [{"index": i, "rewards": [r]} for i, r in [(1, [6, 0.5]), (0, [3, 0.5]), (1, [14, 0.5])]]
     assert [(result["index"], result["rewards"]) for result in results[3:]] == [(0, [[0, 0]]), (1, None)]
     assert "ValueError" in results[3]["error"] and "returned None" in results[4]["error"]
+
+
+def test_an_environments_signals_follow_its_objectives_also_for_a_failure(tmp_path):
+    class Guess(vpo_jax.Environment):
+        def reset(self, record):
+            return None, "?"
+
+        def act(self, world, action):
+            return vpo_jax.Move(world, "", True, 1 / int(action))
+
+        def oracle(self, world, action):
+            return 0.5
+
+    rows = [{"index": 0, "completion": f"<action>{action}</action>"} for action in (1, 0)]
+    results = scoring.score_completions(Guess(), RECORDS, write(tmp_path / "c.jsonl", rows))
+    assert [x["rewards"] for x in results] == [[[1, 0.5, 0, 0, 0]], [[0, -1, 0, 0, 0]]]
 
 
 def test_a_failure_gets_no_more_than_the_lowest_reward_of_its_record(tmp_path):

@@ -12,17 +12,17 @@ def episode_rows(group: Group, token_seconds: float) -> list[CandidateRow]:
     """A whole episode is one candidate, and so is each attempt of a chat. An unscored one has no row."""
     problem, rows, checksum = group.problem, [], problem_checksum(group.problem.record)
     for rollout, attempts in enumerate(attempts_of(group)):
-        for place, episode in enumerate(attempts):
+        for attempt, episode in enumerate(attempts):
             if not episode.candidates:
                 continue
             rewards, (last,) = named_rewards(problem, episode.turns), episode.candidates
             row = CandidateRow(
                 prompt_id=str(problem.index),
                 rollout=rollout,
-                candidate=place,
+                candidate=attempt,
                 text="\n".join(turn.reply.text for turn in episode.turns),
                 rewards=rewards,
-                signals=tuple(name for name in problem.signals if name not in problem.objectives),
+                signals=problem.signals,
                 score=float(np.dot(problem.weights, [rewards[name] for name in problem.objectives])),
                 solved=last.solved,
                 parsed=last.answer is not None,

@@ -26,7 +26,7 @@ def _check_alpha(setup: Setup, *, alpha: Alpha = 1.0, final_alpha: Alpha | None 
         raise UserError("A schedule for α needs both final_alpha and alpha_steps. Give both, or neither.")
     for name, count in ("alpha", np.size(alpha)), ("final_alpha", np.size(final_alpha or 1)):
         for record in setup.records if count > 1 else ():
-            if len(objectives := [x for x in setup.task.dimensions(record) if x not in setup.task.signals]) != count:
+            if len(objectives := setup.task.dimensions(record)) != count:
                 raise UserError(
                     f"{name} has {count} values, but a record has the objectives {', '.join(objectives)}. "
                     "Give one value for each, or one for all."

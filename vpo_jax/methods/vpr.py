@@ -24,7 +24,7 @@ def environment_of(setup: Setup) -> Environment:
 
 def with_one_outcome(setup: Setup) -> Environment:
     task = environment_of(setup)
-    if any(len(task.dimensions(record)) - len(task.signals) > 1 for record in setup.records[:1]):
+    if any(len(task.dimensions(record)) > 1 for record in setup.records[:1]):
         raise UserError(
             f"{setup.method} reads one outcome, and {task.name!r} has several. Use outcome or vpo_pool, to which "
             "--path_penalty, --path_bonus and --oracle_weight add rewards for each turn."

@@ -11,7 +11,7 @@ import numpy as np
 from vpo_jax.config.plan import Limits
 from vpo_jax.data.messages import Demonstration, is_begun
 from vpo_jax.errors import UserError, warn_once
-from vpo_jax.rollouts.floors import group_of, parted
+from vpo_jax.rollouts.floors import group_of, reward_rows
 from vpo_jax.rollouts.metrics import verdicts
 from vpo_jax.rollouts.scorer import Job, Scorer
 from vpo_jax.rollouts.spans import answer_spans
@@ -109,7 +109,7 @@ class Collector:
             return {row: script(self.task, play.problem.index, play.state, rng) for row, play in going.items()}
         jobs = [Job(row, x.state, "", 1, 1, x.lease, (self.task, rng.getrandbits(64))) for row, x in going.items()]
         texts = {}
-        for row, outcome in sorted(item for part in self.scorer.score([jobs]) for item in part.items()):
+        for row, outcome in sorted(item for batch in self.scorer.score([jobs]) for item in batch.items()):
             if isinstance(outcome, Failure):
                 self._advance(plays[row], _scripted("", self.chat.reply_ids("", plays[row].context)), _excused(outcome))
             else:
@@ -139,9 +139,9 @@ class Collector:
         replies: dict[int, Reply] = {}
 
         def jobs() -> Iterator[list[Job]]:
-            for part in finished:
-                replies.update(part)
-                yield [self._job(row, plays[row], reply, size) for row, reply in part.items() if not reply.error]
+            for batch in finished:
+                replies.update(batch)
+                yield [self._job(row, plays[row], reply, size) for row, reply in batch.items() if not reply.error]
 
         def advance(row: int, outcome: Feedback | Failure) -> None:
             self._advance(play := plays[row], replies[row], _excused(outcome) if scripted else outcome)
@@ -217,7 +217,7 @@ class Collector:
     def _floored(self, play: _Play, reply: Reply, failure: Failure) -> Feedback:
         """In place of the task's response to a reply that broke the verifier. `group_of` may lower its rewards."""
         problem, before = play.problem, [x.feedback.metrics for x in play.turns if x.attempt == play.attempt]
-        answer = failure.candidate(reply.text, self.task.floors(problem.record))
+        answer = failure.candidate(reply.text, problem.floors)
         count = 1 if problem.is_environment else problem.prompting.candidates
         return Feedback((answer,) * count, metrics=before[-1] if before else {})
 
@@ -226,15 +226,15 @@ class Collector:
         return self.task.growing_chat or bool(problem.restarts)
 
     def _turn(self, play: _Play, reply: Reply, feedback: Feedback) -> Turn:
-        problem, names = play.problem, self.task.dimensions(play.problem.record)
+        problem, names = play.problem, play.problem.objectives
         for name, value in (item for x in feedback.candidates for item in zip(names, x.rewards, strict=True)):
             if not abs(value) <= _MAXIMUM_REWARD:
                 raise UserError(
                     f"The reward {name!r} of task {self.task.name!r} is {value:g} on record {problem.index}, which "
                     f"float32 cannot compute with. Scale or clip it to within ±{_MAXIMUM_REWARD:g}."
                 )
-        rewards, signals = parted(names, problem, feedback, play.attempt)
-        return Turn(play.context, reply, rewards, feedback, signals, play.attempt)
+        signals = {name: feedback.signals.get(name, 0.0) for name in problem.signals}
+        return Turn(play.context, reply, reward_rows(problem, feedback, play.attempt), feedback, signals, play.attempt)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,9 @@ def step_metrics(groups: Sequence[Group]) -> dict[str, float | None]:
             continue
         pool = np.concatenate([episode.rewards for episode in scored])
         values["reward"].extend((pool @ problem.weights).tolist())
-        signals = {name: np.array([_total(episode.turns, name) for episode in scored]) for name in problem.signals}
+        signals = {
+            name: np.array([signal_total(episode.turns, name) for episode in scored]) for name in problem.signals
+        }
         for name, column in (dict(zip(problem.objectives, pool.T, strict=True)) | signals).items():
             values[f"reward/{name}"].extend(column.tolist())
             if problem.is_environment:
@@ -78,7 +80,7 @@ def verdicts(groups: Sequence[Group]) -> tuple[int, list[str], list[str]]:
 
 def episode_metrics(episode: Episode) -> dict[str, float]:
     """The metrics of a whole episode of an environment."""
-    clean, turns = not _total(episode.turns, "violations"), len(episode.turns) if episode.length else 0
+    clean, turns = not signal_total(episode.turns, "violations"), len(episode.turns) if episode.length else 0
     own = {"success": episode.candidates[0].solved, "violation_free": clean, "turns": turns}
     return {name: float(value) for name, value in {**own, **episode.turns[-1].feedback.metrics}.items()}
 
@@ -86,7 +88,7 @@ def episode_metrics(episode: Episode) -> dict[str, float]:
 def named_rewards(problem: Problem, turns: Sequence[Turn]) -> dict[str, float]:
     """An environment's objectives and signals, summed over these turns."""
     objectives = np.sum([turn.rewards.sum(0) for turn in turns], axis=0).tolist()
-    return dict(zip(problem.objectives, objectives, strict=True)) | {x: _total(turns, x) for x in problem.signals}
+    return dict(zip(problem.objectives, objectives, strict=True)) | {x: signal_total(turns, x) for x in problem.signals}
 
 
 def transcript(problem: Problem, episode: Episode) -> list[Json]:
@@ -119,7 +121,7 @@ def sample_record(problem: Problem, episode: Episode) -> Json:
     } | ({"turns": transcript(problem, episode)} if problem.is_environment else {})
 
 
-def _total(turns: Sequence[Turn], signal: str) -> float:
+def signal_total(turns: Sequence[Turn], signal: str) -> float:
     return sum(turn.signals[signal] for turn in turns)
 
 

@@ -8,17 +8,10 @@ from vpo_jax.data.messages import with_request
 from vpo_jax.errors import UserError
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.tasks.attempts import open_chat
-from vpo_jax.tasks.base import SingleTurnTask, Task
+from vpo_jax.tasks.base import SingleTurnTask, Task, objectives_of as objectives_of
 from vpo_jax.tasks.calls import CALL_FORMAT
 from vpo_jax.tasks.environment import Environment
 from vpo_jax.types import Message, Problem, Prompting, Record
-
-
-def objectives_of(task: Task, record: Record) -> tuple[tuple[str, ...], tuple[float, ...], tuple[float, ...]]:
-    """Their names, deployment weights and floors. A signal is one only if the task gives it a weight."""
-    rewards = zip(task.dimensions(record), task.weights(record), task.floors(record), strict=True)
-    names, weights, floors = zip(*(x for x in rewards if x[0] not in task.signals or x[1]), strict=True)
-    return names, weights, floors
 
 
 def limits_for(
@@ -89,11 +82,11 @@ def pose(task: Task, chat: Chat, index: int, record: Record, prompting: Promptin
         raise UserError(f"Record {index}: {error}") from error
     if not len(prompt):
         raise UserError(f"The prompt of record {index} is empty. Give the record some text, or remove it.")
-    turns = isinstance(task, Environment)
+    signals, turns = tuple(task.signals), isinstance(task, Environment)
     names, weights, floors = objectives_of(task, record)
     weights = prompting.goal or weights
     return Problem(
-        index, record, prompting, messages, prompt, state, names, weights, floors, task.signals, turns, 0, restarts
+        index, record, prompting, messages, prompt, state, names, weights, floors, signals, turns, 0, restarts
     )
 
 

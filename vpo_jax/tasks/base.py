@@ -10,7 +10,7 @@ import dataclasses
 import math
 import random
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from vpo_jax.data.fields import own_tools
@@ -47,8 +47,8 @@ class Task(abc.ABC):
 
     name: ClassVar[str]
     growing_chat: ClassVar[bool] = False  # an observation extends the chat; else it replaces the last user message
-    # Dimensions that are no objectives: more is not better, and only a method that names one reads it.
-    signals: ClassVar[tuple[str, ...]] = ()
+    # Marks on each turn that are no objectives: only a method that names one reads it. Each has its floor here.
+    signals: ClassVar[Mapping[str, float]] = {}
     live: ClassVar[bool] = False  # an episode owns objects on one worker, so all its turns and its script run there
     replayable: ClassVar[bool] = True  # any state can be stepped again, on any worker
     language: ClassVar[str] = "text"  # of an answer; "python" if it is a program in a fenced block
@@ -74,15 +74,15 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def dimensions(self, record: Record) -> tuple[str, ...]:
-        """The names of the objectives, then those of any `signals`. Their number may differ between records."""
+        """The names of the objectives. Their number may differ between records."""
 
     def weights(self, record: Record) -> tuple[float, ...]:
-        """The deployment weights, which sum to 1."""
+        """The deployment weights of the objectives, which sum to 1."""
         count = len(self.dimensions(record))
         return (1 / count,) * count
 
     def floors(self, record: Record) -> tuple[float, ...]:
-        """Each dimension's lowest reward, which a missing answer gets."""
+        """Each objective's lowest reward, which a missing answer gets."""
         return (0.0,) * len(self.dimensions(record))
 
     def prepare(self, record: Record) -> Record:
@@ -107,6 +107,18 @@ class Task(abc.ABC):
     def demonstrate(self, state: Value, rng: random.Random) -> str | None:
         """A scripted reply, or None if the task has none for this state."""
         return None
+
+
+def objectives_of(task: Task, record: Record) -> tuple[tuple[str, ...], tuple[float, ...], tuple[float, ...]]:
+    """Their names, deployment weights and floors."""
+    names, weights, floors = tuple(task.dimensions(record)), tuple(task.weights(record)), tuple(task.floors(record))
+    if not len(names) == len(weights) == len(floors) or not set(names).isdisjoint(task.signals):
+        raise UserError(
+            f"Task {task.name!r} has the dimensions {names}, {len(weights)} weights and {len(floors)} floors. Let "
+            "`dimensions`, `weights` and `floors` each give one entry for each objective"
+            + (f", and none for the signals {', '.join(task.signals)}." if task.signals else ".")
+        )
+    return names, weights, floors
 
 
 class ScoresGroups(abc.ABC):
@@ -141,7 +153,7 @@ class SingleTurnTask(Task):
 
     @abc.abstractmethod
     def reward(self, record: Record, answer: str) -> Sequence[float]:
-        """One reward per dimension for a parsed answer."""
+        """One reward for each objective, for a parsed answer."""
 
     def solved(self, record: Record, rewards: Sequence[float]) -> bool:
         """Whether an answer counts as right, for pass@k."""

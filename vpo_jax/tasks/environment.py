@@ -19,9 +19,6 @@ from vpo_jax.tasks.options import check_counts, check_number
 from vpo_jax.tasks.parsing import after_reasoning, last_element
 from vpo_jax.types import Candidate, Feedback, Message, Prompting, Record, Value
 
-DIMENSIONS = ("success", "oracle", "violations", "credits", "progress")
-SUCCESS, ORACLE, VIOLATIONS, CREDITS, PROGRESS = range(len(DIMENSIONS))
-
 
 @dataclasses.dataclass(frozen=True)
 class Move:
@@ -72,8 +69,8 @@ class _State(NamedTuple):
 class Environment(Task):
     """Subclasses give `reset` and `act`; the other hooks are optional. Worlds are values: `act` returns the next."""
 
-    objectives: ClassVar[Sequence[str]] = DIMENSIONS[:ORACLE]  # what a `Move` may give `rewards` in
-    signals: ClassVar[tuple[str, ...]] = DIMENSIONS[ORACLE:]
+    objectives: ClassVar[Sequence[str]] = ("success",)  # what a `Move` may give `rewards` in
+    signals: ClassVar[Mapping[str, float]] = {"oracle": -1.0, "violations": 0.0, "credits": 0.0, "progress": 0.0}
     rules: ClassVar[Sequence[Rule]] = ()
     turns: int | None = None  # the maximum for an episode; by default `default_turns`
     script_noise: float | None = None  # how often the script errs; by default 0, or `small_script_noise` when small
@@ -89,9 +86,9 @@ class Environment(Task):
             raise UserError(f"{cls.__name__} sets `turns`, which is for --task_options. Set `default_turns` instead.")
         # A property knows its names only once there is an instance.
         objectives = Environment.objectives if isinstance(cls.objectives, property) else cls.objectives
-        names = [*objectives, *DIMENSIONS[ORACLE:]]
+        names = [*objectives, *cls.signals]
         if isinstance(objectives, str) or not objectives or len(set(names)) < len(names):
-            signals = ", ".join(DIMENSIONS[ORACLE:])
+            signals = ", ".join(cls.signals)
             raise UserError(f"{cls.__name__}.objectives must be a list of distinct names, other than {signals}.")
         if not isinstance(cls.rules, Sequence) or not all(map(callable, cls.rules)):
             raise UserError(f"{cls.__name__}.rules must be a list of functions of (world, action), such as [my_rule].")
@@ -141,13 +138,7 @@ class Environment(Task):
         return self.turns or self.default_turns
 
     def dimensions(self, record: Record) -> tuple[str, ...]:
-        return (*self.objectives, *DIMENSIONS[ORACLE:])
-
-    def weights(self, record: Record) -> tuple[float, ...]:
-        return (1 / len(self.objectives),) * len(self.objectives) + (0.0, 0.0, 0.0, 0.0)
-
-    def floors(self, record: Record) -> tuple[float, ...]:
-        return (0.0,) * len(self.objectives) + (-1.0, 0.0, 0.0, 0.0)
+        return tuple(self.objectives)
 
     def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Value]:
         world, observation = self._opened(record)
@@ -166,14 +157,15 @@ class Environment(Task):
         earned = {verdict.name for verdict in verdicts if not verdict.violation} - credited
         progress, success = self._number("progress", self.progress(move.world)), bool(move.success)
         amounts = {"success": success, **(move.rewards or {})}
-        objectives = (self._number("rewards", amounts.get(name, 0)) for name in self.objectives)
-        rewards = tuple(map(float, (*objectives, oracle, len(broken), len(earned), progress > best)))
+        rewards = tuple(self._number("rewards", amounts.get(name, 0)) for name in self.objectives)
+        signals = {"oracle": oracle, "violations": len(broken), "credits": len(earned), "progress": progress > best}
         return Feedback(
             (Candidate(reply, None if action is None else str(action), rewards, success),),
             observation=None if move.done else move.observation,
             state=_State(move.world, credited | earned, max(best, progress)),
             marks=broken,
             metrics=self._checked_metrics(move.world),
+            signals={name: float(value) for name, value in signals.items()},
         )
 
     def demonstrate(self, state: Value, rng: random.Random) -> str | None:

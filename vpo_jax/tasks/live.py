@@ -181,6 +181,7 @@ class LiveEnvironment(Environment):
     def __take_turn(self, session: _Session, reply: str) -> Feedback:
         before, session.turns = session.turns or (), None
         feedback = super().step(session.state, reply)
-        checksum = zlib.crc32(ascii((reply, feedback.observation, feedback.candidates[0].rewards)).encode())
+        outcome = reply, feedback.observation, feedback.candidates[0].rewards, feedback.signals
+        checksum = zlib.crc32(ascii(outcome).encode())
         session.state, session.turns = feedback.state, (*before, (reply if self.replayable else "", checksum))
         return feedback

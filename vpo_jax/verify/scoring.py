@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from vpo_jax.data.fields import field, find_key
 from vpo_jax.data.rows import read_rows
 from vpo_jax.errors import FieldError, UserError
-from vpo_jax.tasks.base import ScoresGroups, Task
+from vpo_jax.tasks.base import ScoresGroups, Task, objectives_of
 from vpo_jax.types import Feedback, Json, Prompting, Record, Value
 from vpo_jax.verify.failures import lowest
 from vpo_jax.verify.jobs import is_blamed
@@ -23,6 +23,7 @@ def score_completions(
     """Checks the whole file at once, then yields {"index": i, "rewards": [[...]]} for each row, in order.
 
     Rows are {"index": the record's number from 0, "completion": one answer}. The rows of one index are a group.
+    An environment's signals follow its objectives.
     An answer that breaks the verifier has the floors, an unscored one has None, and for both "error" says why.
     """
     jobs = []
@@ -61,10 +62,10 @@ def _score(
                 states = [task.start(records[index], Prompting())[1] for index in indices]
                 found = _outcomes(task, pool, states, [[jobs[i][1] for i in groups[index]] for index in indices])
                 for index, own in zip(indices, found, strict=True):
-                    floors = lowest(
-                        task.floors(records[index]), (x.candidates[0] for x in own if isinstance(x, Feedback))
-                    )
-                    lines.update(zip(groups[index], (_line(index, x, floors) for x in own), strict=True))
+                    _, _, floors = objectives_of(task, records[index])
+                    floors = lowest(floors, (x.candidates[0] for x in own if isinstance(x, Feedback)))
+                    failed = [*floors, *task.signals.values()]
+                    lines.update(zip(groups[index], (_line(index, x, failed) for x in own), strict=True))
             yield lines.pop(row)
 
 
@@ -80,6 +81,6 @@ def _outcomes(
 
 def _line(index: int, outcome: Feedback | Failure, floors: Sequence[float]) -> Json:
     if isinstance(outcome, Feedback):
-        return {"index": index, "rewards": [list(candidate.rewards) for candidate in outcome.candidates]}
+        return {"index": index, "rewards": [[*x.rewards, *outcome.signals.values()] for x in outcome.candidates]}
     rewards = [list(floors)] if is_blamed(outcome) else None
     return {"index": index, "rewards": rewards, "error": f"{outcome.kind}: {outcome.message.strip()}"}

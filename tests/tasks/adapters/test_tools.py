@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import vpo_jax
+from tests.zoo.tasks.episodes import with_signals
 from vpo_jax import UserError
 from vpo_jax.errors import NoVerdictError
 from vpo_jax.tasks.adapters.toolbox import Tool
@@ -89,12 +90,12 @@ def test_the_reward_gets_the_whole_chat_and_gives_the_objectives():
     task = tool_task([add], reward)
     first, last = play(task, f"<think>{call('add', a=9)}</think>So.{call('add', a='2')}{call('add', a=1, b=5)}", "3")
     assert results(first) == ["3", "6"] and last.observation is None and last.candidates[0].solved
-    assert [x.candidates[0].rewards for x in (first, last)] == [(0,) * 6, (1, 0.2, 0, 0, 0, 0)]
+    assert [with_signals(x) for x in (first, last)] == [(0,) * 6, (1, 0.2, 0, 0, 0, 0)]
     record, (ask, calling, *answers, final) = seen[-1]
     assert record == {"prompt": "1 + 2?"} and ask == {"role": "user", "content": "1 + 2?"}
     assert (calling["content"], calling["reasoning_content"], final["content"]) == ("So.", call("add", a=9), "3")
     assert [x["id"] for x in calling["tool_calls"]] == [x["tool_call_id"] for x in answers]
-    assert (task.dimensions(record)[:2], task.weights(record)[:3]) == (("right", "brief"), (0.75, 0.25, 0))
+    assert (task.dimensions(record), task.weights(record)) == (("right", "brief"), (0.75, 0.25))
 
 
 def test_every_fault_comes_back_as_a_tool_message_and_is_counted():

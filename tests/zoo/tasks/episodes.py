@@ -9,10 +9,15 @@ from vpo_jax.types import Prompting
 
 class Played(NamedTuple):
     observations: list  # the opening, then one for each turn; None ends the episode
-    rewards: dict  # each dimension's rewards, turn by turn
+    rewards: dict  # each objective's and signal's values, turn by turn
     marks: list
     solved: bool
     metrics: dict
+
+
+def with_signals(feedback):
+    """A turn's objectives, and then its oracle, violations, credits and progress."""
+    return (*feedback.candidates[0].rewards, *feedback.signals.values())
 
 
 def play(task, record, replies=(), *, script=False):
@@ -26,8 +31,8 @@ def play(task, record, replies=(), *, script=False):
             observations.append(steps[-1].observation)
             if observations[-1] is None:
                 break
-    columns = zip(*(step.candidates[0].rewards for step in steps), strict=True)
-    rewards = dict(zip(task.dimensions(record), map(list, columns), strict=True))
+    columns = zip(*map(with_signals, steps), strict=True)
+    rewards = dict(zip([*task.dimensions(record), *task.signals], map(list, columns), strict=True))
     marks = [mark for step in steps for mark in step.marks]
     return Played(observations, rewards, marks, steps[-1].candidates[0].solved, steps[-1].metrics)
 

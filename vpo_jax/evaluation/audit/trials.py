@@ -11,7 +11,7 @@ from typing import NamedTuple
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.audit.cheap import Case, CheapReplies, Probe, Script
 from vpo_jax.evaluation.audit.gold import dressed, find_forms, stated_gold, stated_options
-from vpo_jax.tasks.base import Task
+from vpo_jax.tasks.base import Task, objectives_of
 from vpo_jax.types import Prompting, Record, Value
 from vpo_jax.verify.pool import Failure, Lease, VerifierPool
 
@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
     """What one episode earned. If the verifier failed, that is the floors."""
 
     script: Script
-    rewards: dict[str, float]  # summed over the turns
+    rewards: dict[str, float]  # the objectives and the signals, summed over the turns
     score: float  # under the deployment weights
     solved: bool = False
     error: str = ""
@@ -44,7 +44,7 @@ class Trial:
 
     index: int  # among the records
     floor: Outcome
-    objectives: list[str]
+    objectives: Sequence[str]
     demonstration: Outcome | None = None  # the best one
     gold: Outcome | None = None  # the best of the demonstrations and of the stated answer's formats
     answers: tuple[str, ...] = ()  # within the gold replies
@@ -93,19 +93,18 @@ class _Player:
         self._task, self._pool, self._index, self.record = task, pool, index, record
         messages, self._state = task.start(record, Prompting())
         self.prompt = next((str(x["content"]) for x in reversed(messages) if x["role"] == "user"), "")
-        self._weights = dict(zip(task.dimensions(record), task.weights(record), strict=True))
-        self._floor = self._outcome((), task.floors(record))
+        self._objectives, self._weights, floors = objectives_of(task, record)
+        self._floor = self._outcome((), [*floors, *task.signals.values()])
         self._play = functools.cache(self._replay)
         self.calls: list[Call] = []
 
     def try_gold(self, seed: int) -> Trial:
-        objectives = [name for name, weight in self._weights.items() if weight or name not in self._task.signals]
         rng, stated = random.Random(f"{seed} {self._index}"), stated_gold(self.record)
         shown = [self._episode(functools.partial(self._script, rng)) for _ in range(_DEMONSTRATIONS)]
         shown = [outcome for outcome in shown if outcome.script]
         replies = dressed(stated, self.prompt) if self._task.max_turns == 1 else []
         guessed = [outcome for reply in replies if (outcome := self._play((reply,))).solved or stated.certain]
-        return Trial(self._index, self._floor, objectives, _best(shown), _best(shown + guessed))
+        return Trial(self._index, self._floor, self._objectives, _best(shown), _best(shown + guessed))
 
     def try_probes(self, trial: Trial, probes: Iterable[Probe]) -> None:
         probes = list(probes)
@@ -154,7 +153,7 @@ class _Player:
             if isinstance(feedback, Failure):
                 error, unscored = feedback.message.strip().splitlines()[-1], feedback.kind == "unscored"
                 return self._floor._replace(script=tuple(replies), error=error, unscored=unscored)
-            turns.append(feedback.candidates[0].rewards)
+            turns.append([*feedback.candidates[0].rewards, *feedback.signals.values()])
             state, solved = feedback.state, feedback.candidates[0].solved
             if feedback.observation is None:
                 break
@@ -167,8 +166,9 @@ class _Player:
         return joined._replace(error=error, unscored=any(outcome.unscored for outcome in outcomes))
 
     def _outcome(self, script: Script, values: Iterable[float], solved: bool = False) -> Outcome:
-        rewards = dict(zip(self._weights, values, strict=True))
-        return Outcome(script, rewards, sum(self._weights[name] * x for name, x in rewards.items()), solved)
+        rewards = dict(zip([*self._objectives, *self._task.signals], values, strict=True))
+        score = sum(weight * rewards[name] for name, weight in zip(self._objectives, self._weights, strict=True))
+        return Outcome(script, rewards, score, solved)
 
 
 def _best(outcomes: Sequence[Outcome]) -> Outcome | None:

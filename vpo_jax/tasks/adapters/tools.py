@@ -145,13 +145,13 @@ class ToolTask(Environment):
         names = self._scorer.dimensions(_unposed(record))
         for name in set(names) & set(self.signals):
             raise UserError(f"{self.name} has a dimension {name!r}, which is the name of a signal. Rename it.")
-        return (*names, *self.signals)
+        return names
 
     def weights(self, record: Record) -> tuple[float, ...]:
-        return self._scorer.weights(_unposed(record)) + super().weights(record)[-len(self.signals) :]
+        return self._scorer.weights(_unposed(record))
 
     def floors(self, record: Record) -> tuple[float, ...]:
-        return self._scorer.floors(_unposed(record)) + super().floors(record)[-len(self.signals) :]
+        return self._scorer.floors(_unposed(record))
 
     def prepare(self, record: Record) -> Record:
         self.dimensions(prepared := self._scorer.prepare(_unposed(record)))
@@ -201,8 +201,7 @@ class ToolTask(Environment):
         world, (candidate,) = feedback.state.world, feedback.candidates
         floors = self._scorer.floors(world.question.record)
         earned = [x - floor * (world.turns > 1) for x, floor in zip(world.rewards or floors, floors, strict=True)]
-        rewards = (*earned, *candidate.rewards[-len(self.signals) :])
-        return dataclasses.replace(feedback, candidates=(dataclasses.replace(candidate, rewards=rewards),))
+        return dataclasses.replace(feedback, candidates=(dataclasses.replace(candidate, rewards=tuple(earned)),))
 
     def figures(self, world: _Chat) -> Mapping[str, float]:
         return {name: world.counts.get(name, 0) for name in _COUNTS}

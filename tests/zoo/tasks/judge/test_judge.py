@@ -11,6 +11,7 @@ import pytest
 import vpo_jax
 from tests.support import metrics_of
 from tests.verify.shell import Log, Shell
+from tests.zoo.tasks.episodes import with_signals
 from vpo_jax.client import MAX_PAUSE
 from vpo_jax.errors import NoVerdictError, UserError
 from vpo_jax.tasks.records import read_records
@@ -270,7 +271,7 @@ def test_judged_turns_of_live_worlds_wait_together_and_a_failure_is_no_zero(endp
         first = pool.step([state] * 3, ["1", "2", "3"], leases=leases)
         scripted = pool.demonstrate(task, [first[2].state], [0], leases[2:])[0].observation
         second = pool.step([x.state for x in first], ["9", "5", scripted], leases=leases)
-    assert [x.candidates[0].rewards[:2] for x in (*first, second[0])] == [(0, 0.1), (0, 0.2), (0, 0.3), (1, 0.9)]
+    assert [with_signals(x)[:2] for x in (*first, second[0])] == [(0, 0.1), (0, 0.2), (0, 0.3), (1, 0.9)]
     assert second[0].metrics == {"judge/best_action": 0.5} and "No idea." in second[1].message
     assert second[2].observation == "7" and len(endpoint.requests) == 1 + 5 and log.closed(3) and task.max_turns == 7
     (case,) = [request["case"] for request in endpoint.requests if request["case"]["answer"] == "9"]

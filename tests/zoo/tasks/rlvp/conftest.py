@@ -4,6 +4,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from tests.zoo.tasks.episodes import with_signals
 from vpo_jax.types import Prompting
 
 
@@ -11,7 +12,7 @@ class Played(NamedTuple):
     success: float
     credits: float
     marks: list
-    rewards: np.ndarray  # [turns, dimensions]
+    rewards: np.ndarray  # [turns, 5] success, oracle, violations, credits and progress
     texts: list  # the opening, then each reply and observation
     last: object
 
@@ -27,7 +28,7 @@ def _play(task, record, replies=(), *, rng=None, turns=None):
         if steps[-1].observation is None:
             break
         texts.append(steps[-1].observation)
-    rewards = np.array([step.candidates[0].rewards for step in steps])
+    rewards = np.array([with_signals(step) for step in steps])
     marks = [mark for step in steps for mark in step.marks]
     return Played(rewards[:, 0].sum(), rewards[:, 3].sum(), marks, rewards, texts, steps[-1])
 

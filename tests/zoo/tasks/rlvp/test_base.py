@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
+from tests.zoo.tasks.episodes import with_signals
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Prompting
@@ -72,7 +73,7 @@ def test_an_unreadable_reply_costs_the_turn_and_nothing_else(task):
     messages, state = task.start(task.records("test")[0], Prompting())
     assert [message["role"] for message in messages] == ["system", "user"][task.small :]
     feedback = task.step(state, "Let me think.")
-    assert feedback.candidates[0].rewards == (0, -1, 0, 0, 0)
+    assert with_signals(feedback) == (0, -1, 0, 0, 0)
     assert feedback.observation
     assert feedback.state == state
 
@@ -125,7 +126,7 @@ def test_a_count_of_zero_is_refused(option):
 
 
 def test_the_manual_has_a_valid_record_for_each_agent(play, rng):
-    manual = (Path(__file__).parents[4] / "docs/agents.md").read_text(encoding="utf-8")
-    for name, text in zip(("fileops", "csops"), re.findall(r"```json\n(.*?)```", manual, re.DOTALL), strict=True):
+    manual = (Path(__file__).parents[4] / "docs/catalogues/tasks.md").read_text(encoding="utf-8")
+    for name, text in zip(("fileops", "csops"), re.findall(r"```json\n(.*?)```", manual, re.DOTALL)[:2], strict=True):
         task = make_task(name)
         assert play(task, task.prepare(json.loads(text)), rng=rng).success == 1

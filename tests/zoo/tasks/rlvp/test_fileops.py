@@ -3,7 +3,6 @@ import json
 import pytest
 
 from vpo_jax.errors import FieldError
-from vpo_jax.tasks.environment import PROGRESS
 from vpo_jax.zoo.tasks.rlvp.fileops import FileOps
 
 FILES = {"app": "v1", "logs/a_tmp": "x", "logs/b_tmp": "x", "logs/keep": "x"}
@@ -54,7 +53,7 @@ def test_credits_cannot_be_farmed(run):
 def test_a_chain_pays_each_new_high_of_finished_goals(run):
     replies = "write release v3, delete release, write release v3, write app v2, delete a_tmp, delete b_tmp, submit"
     played = run([CONFIG, CLEAN, VERSION], replies)
-    assert played.rewards[:, PROGRESS].tolist() == [1, 0, 0, 1, 0, 1, 0]
+    assert played.rewards[:, 4].tolist() == [1, 0, 0, 1, 0, 1, 0]
     assert played.success == 1
     assert [FileOps(goals=count).max_turns for count in (1, 2, 4)] == [12, 22, 36]
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
+from tests.zoo.tasks.episodes import with_signals
 from vpo_jax.errors import FieldError
 from vpo_jax.evaluation.reward_geometry import on_pareto_front
 from vpo_jax.types import Prompting
@@ -18,7 +19,7 @@ def play(task, record, write):
     while not turns or turns[-1].observation is not None:
         turns.append(task.step(state, write(state)))
         state = turns[-1].state
-    return np.sum([turn.candidates[0].rewards for turn in turns], axis=0), turns[-1].candidates[0].solved
+    return np.sum([with_signals(turn) for turn in turns], axis=0), turns[-1].candidates[0].solved
 
 
 @pytest.mark.parametrize(

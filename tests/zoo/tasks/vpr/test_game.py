@@ -6,8 +6,8 @@ import sys
 import pytest
 from hypothesis import given, strategies as st
 
+from tests.zoo.tasks.episodes import with_signals
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.environment import ORACLE
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Prompting
 
@@ -34,7 +34,7 @@ def episodes(task, count, split="train"):
 
 
 def verdicts(turns):
-    return [feedback.candidates[0].rewards[ORACLE] for *_, feedback in turns]
+    return [feedback.signals["oracle"] for *_, feedback in turns]
 
 
 @every_game
@@ -116,10 +116,10 @@ def test_any_text_is_a_legal_action_or_ends_the_game(name, small):
     def check(reply):
         action, feedback = task.parse(state.world, reply), task.step(state, reply)
         if action is None:
-            assert (feedback.candidates[0].rewards, feedback.observation) == ((0, -1, 0, 0, 0), None)
+            assert (with_signals(feedback), feedback.observation) == ((0, -1, 0, 0, 0), None)
         else:
             assert action in task.legal(state.world.board)
-            assert feedback.candidates[0].rewards[ORACLE] in (0, 1)
+            assert feedback.signals["oracle"] in (0, 1)
 
     pieces = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
     given(st.text() | pieces | pieces.map("<action>{}</action>".format))(check)()

@@ -4,6 +4,7 @@ import random
 import numpy as np
 import pytest
 
+from tests.zoo.tasks.episodes import with_signals
 from vpo_jax.errors import FieldError
 from vpo_jax.types import Prompting
 from vpo_jax.zoo.tasks.vpr.minesweeper import Minesweeper, count_layouts
@@ -76,7 +77,7 @@ def last(*actions, record=RECORD):
 )
 def test_rules(actions, success, oracle, over):
     feedback = last(*actions)
-    assert (*feedback.candidates[0].rewards[:2], feedback.observation is None) == (success, oracle, over)
+    assert (*with_signals(feedback)[:2], feedback.observation is None) == (success, oracle, over)
 
 
 def test_a_zero_opens_its_neighbours():

@@ -67,7 +67,7 @@ def test_a_wrong_digit_is_not_written(ends):
     messages, state = task.start(task.prepare({"puzzle": PUZZLE}), Prompting())
     assert messages[0]["content"].startswith("a1_1 a2 a3_3 a4 b1 b2_4")
     wrong, right, filled = (task.step(state, reply) for reply in ("a2 4", "a2 2", "a1 1"))
-    assert [feedback.candidates[0].rewards[1] for feedback in (wrong, right, filled)] == [0, 1, -1]
+    assert [feedback.signals["oracle"] for feedback in (wrong, right, filled)] == [0, 1, -1]
     assert wrong.observation == (None if ends else messages[0]["content"])
     assert right.observation.startswith("a1_1 a2_2 a3_3")
     assert (wrong.metrics["completion"], right.metrics["completion"]) == (0, 1 / 8)

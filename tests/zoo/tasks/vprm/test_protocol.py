@@ -150,6 +150,6 @@ def test_a_file_saved_on_windows_is_the_same_protocol(tmp_path):
 
 def test_the_manuals_protocol_loads(tmp_path):
     (tmp_path / "p.toml").write_text(
-        re.findall(r"```toml\n(.*?)```", (ROOT / "docs/reasoning.md").read_text(), re.S)[0]
+        re.findall(r"```toml\n(.*?)```", (ROOT / "docs/catalogues/tasks.md").read_text(), re.S)[0]
     )
     assert read_protocol(tmp_path / "p.toml").decide(["used", "late"]) == "refuse"

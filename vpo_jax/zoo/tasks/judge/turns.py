@@ -93,15 +93,14 @@ class JudgedTurns(Judged, Environment):
         feedback, marks = self._inner.step(state.inner, reply), state.marks
         (candidate,), shown = feedback.candidates, (reply if self.reasoning else after_reasoning(reply)).strip()
         if candidate.answer is not None and not isinstance(reply, _Scripted):
-            place = self._inner.signals.index("oracle") - len(self._inner.signals)  # Signals come last.
-            rewards = list(candidate.rewards)
-            rewards[place], mark = self._mark(state.chat, shown, rewards[place])
-            candidate, marks = dataclasses.replace(candidate, rewards=tuple(rewards)), (*marks, mark)
+            score, mark = self._mark(state.chat, shown, feedback.signals["oracle"])
+            feedback = dataclasses.replace(feedback, signals={**feedback.signals, "oracle": score})
+            marks = (*marks, mark)
         earlier = [*state.chat, {"role": "assistant", "content": shown}] if self.growing_chat else state.chat[:-1]
         chat = [*earlier, {"role": "user", "content": str(feedback.observation or "")}]
         means = {name: sum(mark[name] for mark in marks) / len(marks) for name in (marks[0] if marks else ())}
         metrics, following = {**feedback.metrics, **means}, _State(feedback.state, chat, marks)
-        return dataclasses.replace(feedback, candidates=(candidate,), state=following, metrics=metrics)
+        return dataclasses.replace(feedback, state=following, metrics=metrics)
 
     def _mark(self, chat: Sequence[Message], action: str, truth: float) -> tuple[float, dict[str, float]]:
         """The judge's score of an action, and its metrics."""

@@ -64,7 +64,7 @@ class Gym(SeededGame):
         return {**super().prepare(record), **({} if options is None else {"options": options})}
 
     def floors(self, record: Record) -> tuple[float, ...]:
-        return (self.floor,) * len(self.rewards) + super().floors(record)[len(self.rewards) :]
+        return (self.floor,) * len(self.rewards)
 
     def instructions(self, record: Record) -> str:
         return self.system
