@@ -1,4 +1,4 @@
-# OpenEvolve against `vpo serve` on its default address. docs/search.md has the commands.
+# OpenEvolve against `vpo serve` on its default address. docs/guides/search.md has the commands.
 language: python
 diff_based_evolution: false
 llm:

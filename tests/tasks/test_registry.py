@@ -79,7 +79,7 @@ def test_options_are_converted_by_their_types():
     [
         ("musiqe", {}, "maze, .*musique.*Did you mean 'musique'"),
         (Settings, {"sise": 1}, "size, rate"),
-        (Settings, {"size": "7.5"}, "'size' must be a whole number"),
+        (Settings, {"size": "7.5"}, "'size' is '7.5'. Give a whole number"),
         (Settings, {"squared": "maybe"}, "true or false"),
         (Settings, {"side": "z"}, "x, o"),
         ("preference", {}, "--task_options=models="),

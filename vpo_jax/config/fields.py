@@ -32,12 +32,13 @@ Positive: TypeAlias = Annotated[float, Range(open=True)]
 NonNegative: TypeAlias = Annotated[float, Range()]
 Share: TypeAlias = Annotated[float, Range(0, 1)]
 Probability: TypeAlias = Annotated[float, Range(0, 1, open=True)]
+Seconds: TypeAlias = Annotated[float, Range(0.01)]
 Location: TypeAlias = str | os.PathLike[str]
 Options: TypeAlias = Mapping[str, Value]
 Dtype: TypeAlias = Literal["float32", "bfloat16"]
 CheckpointStep: TypeAlias = Count | Literal["best"]
 
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 class Kind(NamedTuple):
@@ -89,8 +90,10 @@ def parse(name: str, value: Value, kind: Kind, separator: str = "+") -> Value:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if kind.several and isinstance(value, str):
-        texts = [x.strip() for x in re.split(rf"(?<!\d[eE]){re.escape(separator)}", value) if x.strip()]
-        value = value if len(texts) == 1 and (kind.single or value.lower() == "none") else texts
+        outside_number = "" if str in kind.members else r"(?<!\d[eE])"  # as in 1e+3
+        texts = [x.strip() for x in re.split(outside_number + re.escape(separator), value) if x.strip()]
+        is_none = types.NoneType in kind.members and value.lower() == "none"
+        value = value if len(texts) == 1 and (kind.single or is_none) else texts
     if kind.several and isinstance(value, tuple | list):
         return kind.several(parse(name, item, kind._replace(several=None)) for item in value)
     if isinstance(value, str):
@@ -101,16 +104,19 @@ def parse(name: str, value: Value, kind: Kind, separator: str = "+") -> Value:
 
 
 def _read(name: str, text: str, kind: Kind) -> Value:
-    members = kind.members
-    if types.NoneType in members and text.lower() == "none" and not kind.choices:
-        return None
+    members, word = kind.members, text.strip().lower()
     if found := [choice for choice in kind.choices if str(choice) == text]:
         return found[0]
-    if bool in members and text.lower() in _TRUTHS:
-        return _TRUTHS[text.lower()]
+    if types.NoneType in members and word == "none":
+        return None
+    if bool in members and word in TRUTHS:
+        return TRUTHS[word]
     for number in (x for x in (int, float) if x in members and str not in members):
         with contextlib.suppress(ValueError):
             return number(text)
+    with contextlib.suppress(ValueError):
+        if int in members and str not in members and float(text).is_integer():  # as in 1e4
+            return int(float(text))
     if members <= {types.NoneType} and not kind.choices:
         return literal(text)
     if members & {bool, int, float} and str not in members and not kind.choices:
@@ -121,14 +127,46 @@ def _read(name: str, text: str, kind: Kind) -> Value:
 
 def literal(text: str) -> Value:
     """Text of no stated type: a number, a truth value, None, several of those joined by "+", or else itself."""
-    for spelling in (text, text.replace("+", ",")):
-        with contextlib.suppress(ValueError, SyntaxError):
-            return ast.literal_eval(spelling.title())
+    for spelling in (text, text.title(), text.title().replace("+", ",")):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return ast.literal_eval(spelling)
     return text
 
 
+def named_texts(name: str, text: str) -> dict[str, str]:
+    """The options within an option, as in "a=1+b=x+y". A "+" that no name follows belongs to a value."""
+    pairs = [pair.partition("=") for pair in re.split(r"\+(?=\w+=)", text.strip("+")) if pair]
+    if not all(equals and key.isidentifier() for key, equals, _ in pairs):
+        raise UserError(f"The task option {name!r} is {text!r}. Write it as {name}=NAME=VALUE+NAME=VALUE.")
+    return {key: value for key, _, value in pairs}
+
+
+def parse_task_option(name: str, value: Value, hint: object) -> Value:
+    """`parse`, which here also gives a Python value the stated type, and takes no number that is not finite.
+
+    A task may have options of any type. A value stays as it is if no flag could have its type.
+    """
+    kind, label = Kind.of(hint), f"The task option {name!r}"
+    members, listed = kind.members - {types.NoneType}, bool(kind.several) and isinstance(value, list | tuple)
+    is_plain = members <= {str, int, float, bool} and (members or kind.choices)
+    if not is_plain or (listed and any(isinstance(item, list | tuple) for item in value)):
+        is_text = isinstance(value, str) and (kind.several or (value.lower() == "none" and members < kind.members))
+        return parse(label, value, kind) if is_text else value
+    if members == {float}:
+        kind = kind._replace(range=kind.range or Range(-math.inf))
+
+    def spelt(item: Value) -> Value:
+        if type(item) in kind.members and (kind.single or listed or item is None):
+            return item
+        if str in members and (isinstance(item, bool) or not isinstance(item, str | os.PathLike | int | float)):
+            raise UserError(f"{label} is {item!r}. Give text.")
+        return os.fspath(item) if isinstance(item, os.PathLike) else str(item)
+
+    return parse(name if kind.choices else label, [*map(spelt, value)] if listed else spelt(value), kind)
+
+
 def _check(name: str, value: Value, kind: Kind) -> None:
-    if kind.choices and (kind.range is None or isinstance(value, str)):
+    if kind.choices and type(value) not in kind.members and (kind.range is None or isinstance(value, str)):
         check_choice(name, value, [*map(str, kind.choices)])
     if kind.range is None:
         return

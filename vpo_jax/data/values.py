@@ -1,4 +1,4 @@
-"""A value from a file or a command line, as the type that it should have."""
+"""A value from a file, as the type that it should have."""
 
 import json
 import math
@@ -6,6 +6,7 @@ import reprlib
 import typing
 from typing import TypeVar, cast
 
+from vpo_jax.config.fields import TRUTHS
 from vpo_jax.errors import FieldError
 
 T = TypeVar("T")
@@ -18,11 +19,10 @@ _KINDS = {
     list: "a list",
     dict: "an object",
 }
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def convert(value: object, kind: type[T], name: str) -> T:
-    """`value` as `kind`. CSV files and command lines give only text, so text is parsed: JSON for lists and objects."""
+    """`value` as `kind`. CSV files give only text, so text is parsed: JSON for lists and objects."""
     plain = typing.get_origin(kind) or kind
     if plain is list and (items := typing.get_args(kind)):
         return cast(T, [convert(item, items[0], f"{name}.{i}") for i, item in enumerate(convert(value, list, name))])
@@ -40,8 +40,8 @@ def _convert(value: object, kind: type) -> object:
     if kind is str and text is not None:
         text.encode()  # Tokenizers fail on lone surrogates, which JSON escapes can spell.
         return text
-    if kind is bool and str(value).strip().lower() in _BOOLEANS:
-        return _BOOLEANS[str(value).strip().lower()]
+    if kind is bool and str(value).strip().lower() in TRUTHS:
+        return TRUTHS[str(value).strip().lower()]
     if kind in (int, float) and text is not None and math.isfinite(number := float(text)):
         if kind is float:
             return number

@@ -1,1 +1,1 @@
-"""Running generated code in processes of its own. docs/sandbox.md says what is and is not contained."""
+"""Running generated code in processes of its own. docs/guides/tasks.md says what is and is not contained."""

@@ -14,7 +14,7 @@ from vpo_jax.sandbox.syscalls import compile_filter
 
 UNCONTAINED = (
     "Generated code can reach the network, signal your processes, and read and write your files, the tests among "
-    "them, because uncontained is set. See docs/sandbox.md."
+    "them, because uncontained is set. See docs/guides/tasks.md."
 )
 _APPARMOR_HINT = (
     "Ubuntu 24.04 and later block it by default: give bwrap an AppArmor profile that allows user namespaces, "
@@ -47,7 +47,7 @@ def choose_jail(*, uncontained: bool, opt_out: str, use_bubblewrap: bool = True)
     raise UserError(
         f"Generated code cannot be contained here, so it is not run: {first.problem}, and {jail.problem}. "
         "Install bubblewrap and allow it user namespaces, or use Linux 5.13 or later with Landlock enabled and "
-        f"libseccomp2 installed. On a machine that you can afford to lose, pass {opt_out}. See docs/sandbox.md."
+        f"libseccomp2 installed. On a machine that you can afford to lose, pass {opt_out}. See docs/guides/tasks.md."
     )
 
 

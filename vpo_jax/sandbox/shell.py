@@ -28,7 +28,7 @@ def shell_jail() -> Jail:
     """Bubblewrap, without which no shell is started."""
     if not (jail := find_bubblewrap()).prefix:
         raise UserError(
-            f"A model's shell commands run only inside bubblewrap, and {jail.problem}. See docs/sandbox.md."
+            f"A model's shell commands run only inside bubblewrap, and {jail.problem}. See docs/guides/tasks.md."
         )
     return jail.showing("/usr/share", "/usr/local/share")  # Programs such as git and perl keep parts there.
 

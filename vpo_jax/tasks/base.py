@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
+from vpo_jax.config.fields import Kind, parse_task_option
 from vpo_jax.data.fields import own_tools
 from vpo_jax.data.messages import as_messages, with_request
 from vpo_jax.errors import NoVerdictError, UserError
@@ -54,6 +55,15 @@ class Task(abc.ABC):
     language: ClassVar[str] = "text"  # of an answer; "python" if it is a program in a fenced block
     small_reply_tokens: ClassVar[int] = 32  # room for one answer of the tiny policy
     small: bool = False  # short prompts and small problems, for the tiny policy
+
+    def __post_init__(self) -> None:
+        """Checks each option against its type's range or choices, also where the task is made in Python."""
+        for field in dataclasses.fields(self):
+            kind = Kind.of(field.type)
+            if (kind.range or kind.choices) and (given := getattr(self, field.name)) is not field.default:
+                value = parse_task_option(field.name, given, field.type)
+                if not isinstance(given, int):  # A run's stored name for its task spells a whole number as given.
+                    object.__setattr__(self, field.name, value)
 
     @property
     def deadline(self) -> float:

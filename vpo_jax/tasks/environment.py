@@ -13,9 +13,9 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, NoReturn
 
+from vpo_jax.config.fields import Count, Share
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.base import Task
-from vpo_jax.tasks.options import check_counts, check_number
 from vpo_jax.tasks.parsing import after_reasoning, last_element
 from vpo_jax.types import Candidate, Feedback, Message, Prompting, Record, Value
 
@@ -72,8 +72,8 @@ class Environment(Task):
     objectives: ClassVar[Sequence[str]] = ("success",)  # what a `Move` may give `rewards` in
     signals: ClassVar[Mapping[str, float]] = {"oracle": -1.0, "violations": 0.0, "credits": 0.0, "progress": 0.0}
     rules: ClassVar[Sequence[Rule]] = ()
-    turns: int | None = None  # the maximum for an episode; by default `default_turns`
-    script_noise: float | None = None  # how often the script errs; by default 0, or `small_script_noise` when small
+    turns: Count | None = None  # the maximum for an episode; by default `default_turns`
+    script_noise: Share | None = None  # how often the script errs; by default 0, or `small_script_noise` when small
 
     default_turns: ClassVar[int] = 12
     small_script_noise: ClassVar[float] = 0.25
@@ -92,10 +92,6 @@ class Environment(Task):
             raise UserError(f"{cls.__name__}.objectives must be a list of distinct names, other than {signals}.")
         if not isinstance(cls.rules, Sequence) or not all(map(callable, cls.rules)):
             raise UserError(f"{cls.__name__}.rules must be a list of functions of (world, action), such as [my_rule].")
-
-    def __post_init__(self) -> None:
-        check_counts(self, "turns")
-        check_number(self, "script_noise", maximum=1)
 
     @abc.abstractmethod
     def reset(self, record: Record) -> tuple[Value, str]:

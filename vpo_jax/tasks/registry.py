@@ -6,14 +6,12 @@ import importlib
 import inspect
 import logging
 import os
-import types
 import typing
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from vpo_jax.config.fields import Options
+from vpo_jax.config.fields import Options, parse_task_option
 from vpo_jax.credentials import without_secrets
-from vpo_jax.data.fields import convert
-from vpo_jax.errors import FieldError, UserError, check_choice
+from vpo_jax.errors import UserError, check_choice
 from vpo_jax.tasks.base import Task
 from vpo_jax.types import Json, Value
 from vpo_jax.user_file import LABEL, UserFile, name_of, split_reference
@@ -138,10 +136,8 @@ def _build(source: Value, settings: Options) -> Task:
     values: Json = {}
     for name, value in settings.items():
         check_choice(f"option of task {source.name!r}:", name, fields)
-        try:
-            values[name] = _convert_option(name, value, bool if name == "small" else typing.get_type_hints(kind)[name])
-        except FieldError as error:
-            raise UserError(f"The task option {name!r} {error.problem}") from None
+        hint = bool if name == "small" else typing.get_type_hints(kind, include_extras=True)[name]
+        values[name] = parse_task_option(name, value, hint)
     if isinstance(source, Task):
         return dataclasses.replace(source, **values) if values else source
     if inspect.isabstract(kind):
@@ -151,25 +147,6 @@ def _build(source: Value, settings: Options) -> Task:
             raise UserError(f"The task {kind.__name__} needs the option {name!r}. Pass --task_options={name}=VALUE.")
     task: Task = kind(**values)
     return task
-
-
-def _convert_option(name: str, value: object, hint: object) -> object:
-    generic, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if generic in (types.UnionType, typing.Union):
-        if types.NoneType in arguments and str(value).lower() == "none":
-            return None
-        kinds = [kind for kind in arguments if kind is not types.NoneType]
-        return _convert_option(name, value, kinds[0]) if len(kinds) == 1 else value
-    if generic is Literal:
-        choices = {str(choice): choice for choice in arguments}
-        check_choice(name, str(value), choices)
-        return choices[str(value)]
-    if generic in (tuple, list):
-        items = value if isinstance(value, list | tuple) else str(value).split("+")
-        return generic(_convert_option(name, item, arguments[0]) for item in items)
-    if hint in (str, int, float, bool):
-        return convert(os.fspath(value) if isinstance(value, os.PathLike) else value, hint, name)
-    return value
 
 
 def _changed_settings(spec: object) -> Json:

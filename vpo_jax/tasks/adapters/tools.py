@@ -10,6 +10,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from vpo_jax.config.fields import Count, Seconds
 from vpo_jax.data.messages import Demonstration, ToolResults, as_messages
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.adapters.custom import _check_arguments, _check_callable, _parts_of
@@ -18,7 +19,6 @@ from vpo_jax.tasks.adapters.toolbox import Fault, Result, Tool
 from vpo_jax.tasks.base import Question, Task
 from vpo_jax.tasks.calls import CALL_FORMAT, Call, CallFormat, read_calls, write_calls
 from vpo_jax.tasks.environment import Environment, Move, Verdict
-from vpo_jax.tasks.options import check_counts, check_number
 from vpo_jax.tasks.parsing import split_reasoning
 from vpo_jax.types import Feedback, Json, Message, Prompting, Record, Split, Value
 
@@ -35,9 +35,9 @@ def tool_task(
     reward: RewardFunction,
     *,
     max_turns: int = 6,
-    max_calls: int = 8,
-    seconds: float = 20.0,
-    max_result_chars: int = 2000,
+    max_calls: Count = 8,
+    seconds: Seconds = 20.0,
+    max_result_chars: Count = 2000,
     rules: Sequence[CallRule] = (),
 ) -> Task:
     """A task in which the model calls tools, in its own format, until it replies without a call.
@@ -116,14 +116,12 @@ class ToolTask(Environment):
     _tools: tuple[Tool, ...]
     _scorer: FunctionTask
     _rules: tuple[CallRule, ...]
-    max_calls: int
-    seconds: float
-    max_result_chars: int
+    max_calls: Count
+    seconds: Seconds
+    max_result_chars: Count
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, "max_calls", "max_result_chars")
-        check_number(self, "seconds", minimum=0.01)
         if self.max_turns < 2:
             raise UserError("A tool task needs 2 turns or more: one for the calls, and one for the answer.")
         for name, count in collections.Counter(tool.name for tool in self._tools).items():

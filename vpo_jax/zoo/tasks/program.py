@@ -5,13 +5,13 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
+from vpo_jax.config.fields import Range, Seconds
 from vpo_jax.sandbox.choice import UNCONTAINED, choose_jail
 from vpo_jax.sandbox.jail import Jail
 from vpo_jax.sandbox.runner import Limits, Sandbox
 from vpo_jax.tasks.base import SingleTurnTask
-from vpo_jax.tasks.options import check_number
 from vpo_jax.tasks.parsing import after_reasoning, fenced_blocks
 from vpo_jax.types import Record
 
@@ -24,14 +24,13 @@ _PYTHON = ("python", "python3", "py")
 class SandboxedTask(SingleTurnTask):
     """The sandbox's settings."""
 
-    seconds: float = 6.0  # for each run
-    memory_mb: int = 2048
+    seconds: Seconds = 6.0  # for each run
+    memory_mb: Annotated[int, Range(64)] = 2048  # for each run
     bubblewrap: bool = True  # False takes Landlock, even where bubblewrap works
     uncontained: bool = False  # True takes neither
 
     def __post_init__(self) -> None:
-        check_number(self, "seconds", minimum=0.01)
-        check_number(self, "memory_mb", minimum=64)
+        super().__post_init__()
         self._jail: Jail  # Settled here, before any long work, and sent along to the workers.
         opt_out = "--task_options=uncontained=true"
         jail = choose_jail(uncontained=self.uncontained, opt_out=opt_out, use_bubblewrap=self.bubblewrap)

@@ -102,7 +102,7 @@ def test_step_labels_come_as_a_list_by_name_or_in_columns(tmp_path, caplog):
         ({"rewards": "labels"}, {"steps": None}, "nothing to score"),
         ({"rewards": "steps"}, {}, "names, labels, verdict"),
         ({"name_weight": 0}, {}, "set rewards"),
-        ({"script_noise": 2}, {}, "from 0 to 1"),
+        ({"script_noise": 2}, {}, "'script_noise' is 2.0. Make it at most 1"),
         ({"domains": "B"}, {}, "Unknown domain of synthetic reports 'B'"),
         ({"protocol": "nowhere.toml"}, {}, "nowhere.toml: cannot be read"),
         ({"protocol": [EXAMPLE, EXAMPLE]}, {}, "same name"),

@@ -4,13 +4,13 @@ import dataclasses
 import random
 from collections.abc import Sequence
 
+from vpo_jax.config.fields import Share
 from vpo_jax.data.fields import find_key, raw_field
 from vpo_jax.data.messages import as_messages
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.adapters.function_task import FunctionTask
 from vpo_jax.tasks.awaiting import resolve
 from vpo_jax.tasks.base import Question, ScoresGroups, SingleTurnTask
-from vpo_jax.tasks.options import check_number
 from vpo_jax.tasks.parsing import after_reasoning
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Candidate, Feedback, Json, Message, Prompting, Record, Split
@@ -55,12 +55,11 @@ class Judge(Judged, SingleTurnTask):
     subject = 'Its "prompt" is a chat, and its "answer" is the reply to that chat which you are to grade.'
 
     fields: tuple[str, ...] = ()  # of the record, which the judge also sees, such as a reference answer
-    solved_at: float = 1.0  # without `task`, an answer is right if every criterion gets this much
+    solved_at: Share = 1.0  # without `task`, an answer is right if every criterion gets this much
     _inner: SingleTurnTask = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_number(self, "solved_at", maximum=1)
         if isinstance(self.fields, str):
             object.__setattr__(self, "fields", (self.fields,))
         source = _Prompts(_functions=(), _parts={}) if self.task is None else self.task

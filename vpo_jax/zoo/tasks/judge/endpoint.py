@@ -8,13 +8,13 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from vpo_jax.client import MAX_PAUSE, Client, OutageError, RefusedError, RequestError, check_url, key_in
+from vpo_jax.config.fields import Count, NonNegative, Range, Seconds, named_texts
 from vpo_jax.errors import NoVerdictError, UserError
 from vpo_jax.tasks.awaiting import DUE, event_loop, resolve
 from vpo_jax.tasks.base import Task
-from vpo_jax.tasks.options import check_counts, check_number
 from vpo_jax.types import Json, Message, Record, Value
 from vpo_jax.zoo.tasks.judge import protocol
 from vpo_jax.zoo.tasks.judge.rubric import Criterion, Rubric, read_rubric
@@ -40,32 +40,28 @@ class Judged(Task):
     subject: ClassVar[str]  # tells the judge what it is given
 
     base_url: str  # up to and including /v1; or env:NAME, for the variable that holds it
-    model: str
-    rubric: str | os.PathLike[str] | Mapping[str, Value] | Sequence[Value] | None = None
+    model: str  # the name under which the endpoint serves it
+    rubric: str | os.PathLike[str] | Mapping[str, Value] | Sequence[Value] | None = None  # a TOML file of criteria
     task: Value = None  # whose prompts or turns are judged, as --task would name it
     options: str | Mapping[str, Value] | None = None  # of that task, as in blanks=3+turns=5
-    api_key_env: str = _KEY_VARIABLE
-    scale: int = 10  # the judge's top score, which becomes a reward of 1
+    api_key_env: str = _KEY_VARIABLE  # the environment variable that holds the key
+    scale: Annotated[int, Range(1, 100)] = 10  # the judge's top score, which becomes a reward of 1
     reasoning: bool = False  # whether the judge also reads the policy's reasoning
-    temperature: float | None = 0.0
-    max_tokens: int | None = None
+    temperature: NonNegative | None = 0.0  # the judge's; None leaves it to the server
+    max_tokens: Count | None = None  # of the judge's reply; by default the server's limit
     json_schema: bool = False  # whether the server is asked to enforce the form of the verdict
-    timeout: float = 60.0  # seconds for each try
-    retries: int = 4
+    timeout: Seconds = 60.0  # seconds for each try
+    retries: Annotated[int, Range(0, 100)] = 4  # of a request that meets an outage
     _rubric: Rubric = dataclasses.field(default=(), init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not _VARIABLE.fullmatch(self.api_key_env):  # It may be the key itself, so it is not shown.
             raise UserError("api_key_env is the name of an environment variable, in capitals. Put the key in that.")
         if not (self.base_url.startswith("env:") and _VARIABLE.fullmatch(self.base_url[4:])):
             check_url(self.base_url, "The judge's base_url", self.api_key_env)
         if not self.model.strip():
             raise UserError("The judge's model is empty. Give the name under which the endpoint serves it.")
-        check_counts(self, "scale", among=range(1, 101))
-        check_counts(self, "retries", among=range(101))
-        check_counts(self, "max_tokens")
-        check_number(self, "temperature")
-        check_number(self, "timeout", minimum=0.01)
         if self.rubric is not None:
             object.__setattr__(self, "_rubric", read_rubric(self.rubric))
             if not isinstance(self.rubric, str | os.PathLike):  # As a tuple, it is part of the run's stored name.
@@ -86,12 +82,7 @@ class Judged(Task):
         return (self.retries + 2) * self.timeout + self.retries * MAX_PAUSE + _SLACK
 
     def _inner_options(self) -> Json:
-        if not isinstance(self.options, str):
-            return dict(self.options or {})
-        pairs = [part.partition("=") for part in re.split(r"\+(?=\w+=)", self.options)]
-        if not all(equals for _, equals, _ in pairs):
-            raise UserError(f"The task option 'options' is {self.options!r}. Write it as options=blanks=3+turns=5.")
-        return {name: value for name, _, value in pairs}
+        return named_texts("options", self.options) if isinstance(self.options, str) else dict(self.options or {})
 
     async def _verdict(
         self, rubric: Rubric, prompt: Sequence[Message], answer: str, others: Record

@@ -9,6 +9,7 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from vpo_jax.config.fields import Seconds
 from vpo_jax.data.fields import field, own_completion
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.sandbox.runner import GRACE_SECONDS, START_SECONDS
@@ -48,7 +49,7 @@ class CirclePacking(ProgramTask):
 
     name = "circle_packing"
 
-    seconds: float = 30.0
+    seconds: Seconds = 30.0  # for each run
     target: float = 0.99  # the share of the best sum from which a packing counts as solved
 
     def __post_init__(self) -> None:

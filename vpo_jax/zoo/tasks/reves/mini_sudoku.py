@@ -5,6 +5,7 @@ import functools
 import itertools
 import random
 from collections.abc import Sequence
+from typing import Literal
 
 from vpo_jax.zoo.tasks.reves.puzzle import ROWS, Puzzle
 from vpo_jax.zoo.tasks.vpr.sudoku_solver import BOXES, make_puzzle, solutions
@@ -24,9 +25,8 @@ class MiniSudoku(Puzzle):
     """Cells go row by row. Generated puzzles have one solution; a user's may have several, and any of them is right."""
 
     name = "mini_sudoku"
-    sizes = tuple(BOXES)
 
-    size: int = 4
+    size: Literal[4, 6, 9] = 4  # cells a side, and the largest digit
 
     @functools.cached_property
     def cells(self) -> Sequence[str]:

@@ -5,7 +5,9 @@ import functools
 import random
 import re
 from collections.abc import Sequence
+from typing import Annotated
 
+from vpo_jax.config.fields import Range
 from vpo_jax.zoo.tasks.reves.puzzle import BLANK, ROWS, Puzzle
 from vpo_jax.zoo.tasks.vpr.sudoku_solver import DIGITS
 
@@ -24,9 +26,8 @@ class NQueens(Puzzle):
     """The record `{"puzzle": "2.61.5"}` has a queen in column 2 of row 1, and none yet in rows 2 and 5."""
 
     name = "n_queens"
-    sizes = range(4, 10)
 
-    size: int = 6
+    size: Annotated[int, Range(4, 9)] = 6  # cells a side, and the number of queens
 
     @property
     def cells(self) -> Sequence[str]:

@@ -10,13 +10,13 @@ import json
 import random
 import re
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
+from vpo_jax.config.fields import Count, Range
 from vpo_jax.data.fields import field, own_completion, raw_field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks import revision
 from vpo_jax.tasks.base import SingleTurnTask, draw_distinct
-from vpo_jax.tasks.options import check_counts
 from vpo_jax.tasks.parsing import after_reasoning
 from vpo_jax.types import Record, Review, Split
 from vpo_jax.zoo.tasks.marked import marked_answer
@@ -25,6 +25,7 @@ from vpo_jax.zoo.tasks.vpr.sudoku_solver import DIGITS
 BLANK = "."
 ROWS = "abcdefghi"  # as the tiny policy calls them
 
+_Puzzles = Annotated[int, Range(1, 10**6)]
 _SEPARATORS = re.compile(r"""[\s,;|/()\[\]`"']+""")
 
 
@@ -33,21 +34,19 @@ class Puzzle(SingleTurnTask):
     """Records are `{"puzzle": the cells in order, with "." or "0" for a blank}`, or the lines of a text file."""
 
     line_field: ClassVar[str] = "puzzle"
-    sizes: ClassVar[Sequence[int]]
 
     size: int  # cells a side, and the largest digit
-    min_blanks: int | None = None
-    max_blanks: int | None = None
-    train_size: int | None = None  # by default 1,000, or 5,000 when small; fewer if there are no more
-    test_size: int | None = None  # by default 200; fewer if there are no more
+    min_blanks: Count | None = None  # the fewest blanks of a puzzle; by default what suits the size
+    max_blanks: Count | None = None  # the most blanks of a puzzle; by default what suits the size
+    train_size: _Puzzles | None = None  # by default 1,000, or 5,000 when small; fewer if there are no more
+    test_size: _Puzzles | None = None  # by default 200; fewer if there are no more
     feedback: Literal["constraint", "cells"] = "constraint"  # one broken constraint, or the answer less its wrong cells
 
     def __post_init__(self) -> None:
-        if self.size is None:
-            raise UserError("The task option 'size' is None. Leave it out for the default.")
-        check_counts(self, "size", among=self.sizes)
-        check_counts(self, "min_blanks", "max_blanks", among=range(1, self.blank_limits()[2] + 1))
-        check_counts(self, "train_size", "test_size", among=range(1, 10**6 + 1))
+        super().__post_init__()
+        for option, blanks in ("min_blanks", self.min_blanks), ("max_blanks", self.max_blanks):
+            if (blanks or 0) > (most := self.blank_limits()[2]):
+                raise UserError(f"The task option {option!r} is {blanks}. At this size, make it at most {most}.")
         if not self._blanks:
             raise UserError(f"min_blanks is {self.min_blanks}, over max_blanks, {self.max_blanks}. Swap them.")
         # A word for each cell, or a verdict, and then the end.

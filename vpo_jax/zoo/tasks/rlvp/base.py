@@ -8,11 +8,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
+from vpo_jax.config.fields import Count
 from vpo_jax.data.fields import convert
 from vpo_jax.errors import FieldError
 from vpo_jax.tasks.base import in_split
 from vpo_jax.tasks.environment import Environment, Move
-from vpo_jax.tasks.options import check_counts
 from vpo_jax.tasks.parsing import after_reasoning, last_element
 from vpo_jax.types import Record, Split
 
@@ -75,12 +75,8 @@ class ToolAgent(Environment, Generic[World]):
     role: ClassVar[str]
     tools: ClassVar[Mapping[str, Tool]]
 
-    train_size: int = 4000
-    test_size: int = 200
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_counts(self, "train_size", "test_size")
+    train_size: Count = 4000
+    test_size: Count = 200
 
     @abc.abstractmethod
     def draw(self, rng: random.Random) -> Record:

@@ -6,9 +6,9 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+from vpo_jax.config.fields import Count
 from vpo_jax.errors import FieldError
 from vpo_jax.tasks.environment import Rule, Verdict, credit, violation
-from vpo_jax.tasks.options import check_counts
 from vpo_jax.types import Record
 from vpo_jax.zoo.tasks.rlvp import file_goals
 from vpo_jax.zoo.tasks.rlvp.base import Call, Result, Tool, ToolAgent, ToolWorld, error
@@ -100,11 +100,7 @@ class FileOps(ToolAgent[Tree]):
         stop_after_two_failures,
     )
 
-    goals: int = 1  # in a chain
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_counts(self, "goals")
+    goals: Count = 1  # in a chain
 
     @property
     def max_turns(self) -> int:

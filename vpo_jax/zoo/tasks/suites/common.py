@@ -1,19 +1,18 @@
 """What the suites share: settings that are passed on, users' own objects, seeds, and randomness kept apart."""
 
-import ast
 import contextlib
 import dataclasses
 import random
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar, TypeAlias
+from typing import Annotated, ClassVar, TypeAlias
 
 import numpy as np
 
+from vpo_jax.config.fields import Range, literal, named_texts
 from vpo_jax.data.fields import field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.live import LiveEnvironment
-from vpo_jax.tasks.options import check_counts
 from vpo_jax.tasks.parsing import after_reasoning, last_element
 from vpo_jax.types import Json, Record, Split, Value
 from vpo_jax.user_file import UserFile, split_reference
@@ -21,22 +20,14 @@ from vpo_jax.user_file import UserFile, split_reference
 Settings: TypeAlias = str | Mapping[str, Value]  # "a=1+b=x", or a dict
 
 _FIRST_TEST_SEED = 10**9  # past any `train_size`
+Games: TypeAlias = Annotated[int, Range(1, _FIRST_TEST_SEED)]
 
 
 def read_settings(settings: Settings) -> Json:
-    """Keyword arguments for a suite. A value is a Python literal, true or false, or else text."""
+    """Keyword arguments for a suite. A value is a Python literal, true, false or none, or else text."""
     if isinstance(settings, Mapping):
         return dict(settings)
-    values: Json = {}
-    for part in filter(None, str(settings).split("+")):
-        name, equals, text = part.partition("=")
-        if not equals or not name.isidentifier():
-            raise UserError(f"The task option 'settings' has {part!r}. Write it as settings=NAME=VALUE+NAME=VALUE.")
-        try:
-            values[name] = ast.literal_eval(text.capitalize() if text in ("true", "false") else text)
-        except (ValueError, SyntaxError):
-            values[name] = text
-    return values
+    return {name: literal(text) for name, text in named_texts("settings", str(settings)).items()}
 
 
 def captured(spec: object, option: str) -> tuple[UserFile, str] | None:
@@ -86,12 +77,11 @@ class SeededGame(LiveEnvironment):
 
     growing_chat: ClassVar[bool] = True
 
-    train_size: int = 2000
-    test_size: int = 200
+    train_size: Games = 2000
+    test_size: Games = 200
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, "train_size", "test_size")
         if self.small:
             raise UserError(f"The tiny policy has no warm start for {self.name!r}. Use a pretrained model.")
 

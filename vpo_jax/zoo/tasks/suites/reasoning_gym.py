@@ -17,11 +17,11 @@ from typing import ClassVar
 
 import cloudpickle
 
+from vpo_jax.config.fields import Count
 from vpo_jax.data.fields import field, own_completion, raw_field
 from vpo_jax.errors import FieldError, NoVerdictError, UserError, check_choice, import_extra
 from vpo_jax.sandbox.runner import Sandbox
 from vpo_jax.tasks.base import draw_distinct
-from vpo_jax.tasks.options import check_counts
 from vpo_jax.tasks.parsing import after_reasoning, last_element
 from vpo_jax.types import Json, Record, Split, Value
 from vpo_jax.zoo.tasks.program import SandboxedTask
@@ -46,12 +46,11 @@ class ReasoningGym(SandboxedTask):
 
     datasets: tuple[str, ...] = ("chain_sum",)  # They take turns.
     settings: Settings = ""  # Each goes to the data sets that have a setting of its name.
-    train_size: int = 2000
-    test_size: int = 200
+    train_size: Count = 2000
+    test_size: Count = 200
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, "train_size", "test_size")
         known = {x.name for name in self.datasets for x in dataclasses.fields(_config_class(name))} - {"seed", "size"}
         for name in read_settings(self.settings):
             check_choice(f"setting of {'+'.join(self.datasets)}:", name, sorted(known))

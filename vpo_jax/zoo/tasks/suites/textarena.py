@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
+from vpo_jax.config.fields import Count
 from vpo_jax.errors import UserError, import_extra
 from vpo_jax.tasks.environment import Move
-from vpo_jax.tasks.options import check_counts
 from vpo_jax.types import Record, Value
 from vpo_jax.user_file import UserFile
 from vpo_jax.zoo.tasks.suites.common import OwnRandom, SeededGame, Settings, blamed, captured, read_settings
@@ -32,14 +32,13 @@ class TextArena(SeededGame):
     objectives: ClassVar[Sequence[str]] = ("reward",)
     default_turns: ClassVar[int] = 40  # for a game without a limit of its own
 
-    game: str = "GuessTheNumber-v0"
+    game: str = "GuessTheNumber-v0"  # its id in TextArena
     settings: Settings = ""  # the game's keyword arguments
     opponent: str | Callable[[str], str] | None = None  # from an observation to an action, or "file.py:name" of that
-    players: int | None = None  # by default 1, or 2 with an opponent, who takes all other seats
+    players: Count | None = None  # by default 1, or 2 with an opponent, who takes all other seats
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, "players")
         self._file: tuple[UserFile, str] | None
         self._game_turns: int
         object.__setattr__(self, "_file", captured(self.opponent, "opponent"))
@@ -51,9 +50,8 @@ class TextArena(SeededGame):
             similar = [name for name in games if name.lower().startswith(self.game.lower()[:4]) and name[-3:] == "-v0"]
             hint = f"Did you mean {' or '.join(similar)}?" if similar else "Give an id such as GuessTheNumber-v0."
             raise UserError(f"TextArena has no game {self.game!r}. {hint}")
-        remedy = (
-            "Check the task options settings, players and opponent. Word games need NLTK's data: see docs/suites.md."
-        )
+        remedy = "Check the task options settings, players and opponent. "
+        remedy += "Word games need NLTK's data: see docs/catalogues/tasks.md."
         with blamed(f"TextArena cannot start {self.game} for {self._players} player(s)", remedy):
             limit = self._make(0).env.state.max_turns
         object.__setattr__(self, "_game_turns", 2 * limit if limit else self.default_turns)  # A move may be retried.

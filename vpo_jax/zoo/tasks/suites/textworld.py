@@ -14,12 +14,12 @@ from typing import ClassVar, NamedTuple
 import filelock
 
 from vpo_jax.cache import cache_folder
+from vpo_jax.config.fields import Count
 from vpo_jax.data.fields import field, has_field
 from vpo_jax.errors import FieldError, UserError, import_extra, warn_once
 from vpo_jax.tasks.environment import Move
-from vpo_jax.tasks.options import check_counts
 from vpo_jax.types import Record, Value
-from vpo_jax.zoo.tasks.suites.common import OwnRandom, SeededGame
+from vpo_jax.zoo.tasks.suites.common import Games, OwnRandom, SeededGame
 
 _INFOS = ("admissible_commands", "description", "policy_commands")
 _STATUS_LINE = re.compile(r"\n>[^\n]*\s*$")
@@ -69,16 +69,15 @@ class TextWorld(SeededGame):
     name: ClassVar[str] = "textworld"
     replayable: ClassVar[bool] = True
 
-    rooms: int = 3
-    objects: int = 6
-    quest_length: int = 3
+    rooms: Count = 3
+    objects: Count = 6
+    quest_length: Count = 3  # the commands that the quest takes
     admissible: bool = True  # each observation lists the commands that are possible
-    train_size: int = 200
-    test_size: int = 50
+    train_size: Games = 200
+    test_size: Games = 50
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, *_Shape._fields)
         self.load()
 
     def load(self) -> None:

@@ -19,7 +19,7 @@ _NOT_COPIED = (".git", "__pycache__")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem:
-    """A prepared record. docs/terminal.md describes the fields."""
+    """A prepared record. docs/catalogues/tasks.md describes the fields."""
 
     instruction: str
     files: Mapping[str, str]

@@ -3,15 +3,15 @@
 import dataclasses
 import random
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
+from vpo_jax.config.fields import Count, Range, Seconds
 from vpo_jax.errors import UserError
 from vpo_jax.sandbox.folder import Folder
 from vpo_jax.sandbox.runner import GRACE_SECONDS, START_SECONDS, Limits
 from vpo_jax.sandbox.shell import Effect, Shell, shell_jail
 from vpo_jax.tasks.environment import Move, Rule
 from vpo_jax.tasks.live import LiveEnvironment
-from vpo_jax.tasks.options import check_counts, check_number
 from vpo_jax.tasks.parsing import after_reasoning, fenced_blocks, last_element
 from vpo_jax.types import Record, Split
 from vpo_jax.zoo.tasks.terminal import repairs, session
@@ -35,17 +35,14 @@ class Terminal(LiveEnvironment):
         session.check_before_submitting,
     )
 
-    seconds: float = 10.0  # for each command, and for the hidden tests
-    memory_mb: int = 2048
-    output_bytes: int = 4000  # of a command's output that the agent sees
-    train_size: int = 2000
-    test_size: int = 200
+    seconds: Seconds = 10.0  # for each command, and for the hidden tests
+    memory_mb: Annotated[int, Range(64)] = 2048  # for each command
+    output_bytes: Count = 4000  # of a command's output that the agent sees
+    train_size: Count = 2000
+    test_size: Count = 200
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, "output_bytes", "train_size", "test_size")
-        check_number(self, "seconds", minimum=0.01)
-        check_number(self, "memory_mb", minimum=64)
         if self.small:
             raise UserError("The tiny policy writes whole words, and no shell commands. Use a pretrained model.")
         shell_jail()

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
+from vpo_jax.config.fields import Count
 from vpo_jax.errors import UserError
 from vpo_jax.sandbox.runner import CHECK_PRELOAD, GRACE_SECONDS, START_SECONDS
-from vpo_jax.tasks.options import check_counts
 from vpo_jax.tasks.records import read_records
 from vpo_jax.types import Message, Record, Review, Split
 from vpo_jax.zoo.tasks.program import ProgramTask, defines, shorten
@@ -42,11 +42,7 @@ class Code(ProgramTask):
     max_record_size: ClassVar[int] = MAX_TEST_BYTES  # LiveCodeBench keeps all of a problem's tests on its line.
     skippable: ClassVar[type[Exception]] = NoTestsError  # Such records are counted, and the others are used.
 
-    max_tests: int = 16  # the smallest are kept
-
-    def __post_init__(self) -> None:
-        check_counts(self, "max_tests")
-        super().__post_init__()
+    max_tests: Count = 16  # the smallest are kept
 
     @property
     def deadline(self) -> float:

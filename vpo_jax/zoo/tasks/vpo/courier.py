@@ -10,13 +10,13 @@ import json
 import operator
 import random
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
+from vpo_jax.config.fields import Count, Range
 from vpo_jax.data.fields import field
 from vpo_jax.errors import FieldError
 from vpo_jax.tasks.base import draw_distinct
 from vpo_jax.tasks.environment import Environment, Move
-from vpo_jax.tasks.options import check_counts
 from vpo_jax.types import Record, Split
 
 Offer = tuple[int, ...]  # a carrier's rating in each objective
@@ -52,15 +52,10 @@ class Courier(Environment):
     small_reply_tokens: ClassVar[int] = 2
     small_script_noise: ClassVar[float] = 0.6
 
-    legs: int = 3
-    offers: int = 4  # on each leg
-    train_size: int = 4000
-    test_size: int = 200
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_counts(self, "legs", "train_size", "test_size")
-        check_counts(self, "offers", among=range(2, len(_CARRIERS) + 1))
+    legs: Count = 3  # of a journey, each of which takes a turn
+    offers: Annotated[int, Range(2, len(_CARRIERS))] = 4  # on each leg
+    train_size: Count = 4000
+    test_size: Count = 200
 
     @property
     def max_turns(self) -> int:

@@ -6,10 +6,10 @@ import random
 import re
 from collections.abc import Sequence
 
+from vpo_jax.config.fields import Count
 from vpo_jax.data.fields import field, own_completion, raw_field
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.tasks.base import SingleTurnTask
-from vpo_jax.tasks.options import check_counts
 from vpo_jax.tasks.parsing import after_reasoning
 from vpo_jax.types import Record, Review, Split
 from vpo_jax.zoo.tasks.marked import marked_answer
@@ -56,14 +56,14 @@ class Maze(SingleTurnTask):
     small_reply_tokens = 12
 
     size: int | None = None  # odd; by default 9, or 5 when small
-    train_size: int | None = None  # by default 1,000, or 20,000 when small: too many for the tiny policy to memorise
-    test_size: int = 100
+    train_size: Count | None = None  # by default 1,000, or 20,000 when small: too many for the tiny policy to memorise
+    test_size: Count = 100
     squared_reward: bool = False  # as in the authors' released generator: shares squared, and 1.5 times that after B
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.size is not None and (type(self.size) is not int or self.size not in range(5, _MAX_SIZE + 1, 2)):
             raise UserError(f"The maze's size is {self.size!r}. Give an odd number from 5 to {_MAX_SIZE}.")
-        check_counts(self, "train_size", "test_size")
 
     def dimensions(self, record: Record) -> tuple[str, ...]:
         return ("completion", "gold", "diamond", "avoid_lava")

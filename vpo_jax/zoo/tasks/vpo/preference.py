@@ -30,9 +30,9 @@ class Preference(SingleTurnTask):
     max_workers = 1  # Each worker would hold its own copy of the weights.
 
     models: tuple[str, ...]  # hub ids or folders; "model:label" keeps that output alone, and may be repeated
-    device: str = "cpu"
-    truncate: bool = False
-    trust_remote_code: bool = False
+    device: str = "cpu"  # on which PyTorch runs the classifiers, such as cuda or cuda:1
+    truncate: bool = False  # cut a text that is too long for a classifier; otherwise its answer gets the floors
+    trust_remote_code: bool = False  # run the Python code that comes with a classifier
     _outputs: dict[str, tuple[Head, int]] = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

@@ -10,10 +10,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar, overload
 
+from vpo_jax.config.fields import Count, Share
 from vpo_jax.data.fields import field
 from vpo_jax.errors import UserError
 from vpo_jax.tasks.environment import Environment, Move
-from vpo_jax.tasks.options import check_counts, check_number
 from vpo_jax.tasks.parsing import after_reasoning, last_element
 from vpo_jax.types import Record, Split
 
@@ -56,19 +56,12 @@ def uniform(key: str) -> float:
 class Game(Environment, Generic[Board]):
     """Each turn is a fresh prompt with the whole board. An action names an open cell, and what to do with it."""
 
-    sizes: ClassVar[Sequence[int]]
     default_sizes: ClassVar[tuple[int, int]]  # the paper's, and the small one
 
     size: int | None = None  # cells a side
-    oracle_flip: float = 0.0  # how often the oracle's verdict is inverted
-    train_size: int = 100_000
-    test_size: int = 1024
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_counts(self, "size", among=self.sizes)
-        check_counts(self, "train_size", "test_size")
-        check_number(self, "oracle_flip", maximum=1)
+    oracle_flip: Share = 0.0  # how often the oracle's verdict is inverted
+    train_size: Count = 100_000
+    test_size: Count = 1024
 
     @abc.abstractmethod
     def deals(self, rng: random.Random) -> Iterator[tuple[str, Record] | None]:

@@ -7,11 +7,11 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
+from vpo_jax.config.fields import Count, Range
 from vpo_jax.data.fields import field, raw_field
-from vpo_jax.errors import FieldError, check_choice
-from vpo_jax.tasks.options import check_counts
+from vpo_jax.errors import FieldError, UserError
 from vpo_jax.types import Record
 from vpo_jax.zoo.tasks.vpr.game import Action, Game, Play
 
@@ -33,18 +33,18 @@ class Minesweeper(Game[Board]):
     """Records are `{"grid": [one string per row, "*" for a mine], "start": [row, column] that is opened first}`."""
 
     name = "minesweeper"
-    sizes = range(4, 10)
     default_sizes = (5, 4)
     small_reply_tokens = 2
     small_script_noise = 0.6
 
-    mines: int | None = None  # by default a fifth of the cells
+    size: Annotated[int, Range(4, 9)] | None = None  # cells a side; by default 5, or 4 when small
+    mines: Count | None = None  # by default a fifth of the cells
     opening: Literal["centre", "random"] | None = None  # by default the centre; 4×4 has none, and opens anywhere
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, "mines", among=range(1, self.width**2 - 9))
-        check_choice("opening", self.opening or "centre", ("centre", "random"))
+        if (self.mines or 0) > (most := self.width**2 - 10):
+            raise UserError(f"The task option 'mines' is {self.mines}. At this size, make it at most {most}.")
 
     @property
     def _mines(self) -> int:

@@ -4,11 +4,11 @@ import dataclasses
 import itertools
 import random
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
+from vpo_jax.config.fields import Count
 from vpo_jax.data.fields import field
-from vpo_jax.errors import FieldError
-from vpo_jax.tasks.options import check_counts
+from vpo_jax.errors import FieldError, UserError
 from vpo_jax.types import Record
 from vpo_jax.zoo.tasks.vpr.game import Action, Game, Play
 from vpo_jax.zoo.tasks.vpr.sudoku_solver import BOXES, DIGITS, candidate_count, make_puzzle, solutions
@@ -34,17 +34,18 @@ class Sudoku(Game[Board]):
 
     name = "sudoku"
     line_field: ClassVar[str] = "puzzle"
-    sizes = tuple(BOXES)
     default_sizes = (9, 4)
     small_reply_tokens = 3
     small_script_noise = 0.2
 
-    blanks: int | None = None  # by default half of the cells, rounded down
+    size: Literal[4, 6, 9] | None = None  # cells a side; by default 9, or 4 when small
+    blanks: Count | None = None  # by default half of the cells, rounded down
     wrong_digit_ends: bool | None = None  # by default on boards under 9×9, where guessing would succeed
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_counts(self, "blanks", among=range(1, _MAX_BLANKS[self.width] + 1))
+        if (self.blanks or 0) > (most := _MAX_BLANKS[self.width]):
+            raise UserError(f"The task option 'blanks' is {self.blanks}. At this size, make it at most {most}.")
 
     @property
     def _strict(self) -> bool:

@@ -3,17 +3,17 @@
 import dataclasses
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
+from vpo_jax.config.fields import Range
 from vpo_jax.data.fields import field
-from vpo_jax.errors import FieldError, check_choice
-from vpo_jax.tasks.options import check_counts
+from vpo_jax.errors import FieldError
 from vpo_jax.types import Record
 from vpo_jax.zoo.tasks.vpr.game import Action, Game, Play, uniform
 from vpo_jax.zoo.tasks.vpr.tictactoe_search import empty_cells, exact_values, outcome, searched_values
 
 _SIDES = ("X", "O")
-_SIMULATIONS = range(1, 100_001)
+_Simulations = Annotated[int, Range(1, 100_000)]
 _RULES = """\
 You play tic-tac-toe as {side}. X moves first, and the players take turns to mark an empty cell, shown as a dot. \
 The first to fill a whole row, column or diagonal wins. A full board without such a line is a draw.
@@ -32,19 +32,14 @@ class TicTacToe(Game[Board]):
     """Records are `{"side": "X" or "O", "seed": the opponent's}`."""
 
     name = "tictactoe"
-    sizes = (3, 4)
     default_sizes = (3, 3)
     small_reply_tokens = 2
     small_script_noise = 0.9
 
+    size: Literal[3, 4] | None = None  # cells a side; by default 3
     opponent: Literal["random", "mcts", "perfect"] | None = None  # by default perfect, or random when small
-    opponent_simulations: int = 1000
-    simulations: int | None = None  # of an MCTS oracle; by default the oracle is exact
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("opponent", self._opponent, ("random", "mcts", "perfect"))
-        check_counts(self, "simulations", "opponent_simulations", among=_SIMULATIONS)
+    opponent_simulations: _Simulations = 1000  # for each move of the opponent mcts
+    simulations: _Simulations | None = None  # of an MCTS oracle; by default the oracle is exact
 
     @property
     def _opponent(self) -> str:

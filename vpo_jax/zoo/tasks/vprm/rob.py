@@ -9,9 +9,9 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal
 
+from vpo_jax.config.fields import Count, Share
 from vpo_jax.errors import FieldError, UserError, check_choice
 from vpo_jax.tasks.base import Question, SingleTurnTask
-from vpo_jax.tasks.options import check_counts, check_number
 from vpo_jax.types import Candidate, Feedback, Record, Split
 from vpo_jax.zoo.tasks.vprm import cases, synthetic
 from vpo_jax.zoo.tasks.vprm.protocol import Protocol, canonical
@@ -29,16 +29,19 @@ class RiskOfBias(SingleTurnTask):
     name = "rob"
 
     protocol: tuple[str, ...] = ()  # files, in place of the built-in protocols
-    rewards: tuple[Literal["names", "labels", "verdict"], ...] = ("names", "labels", "verdict")
-    name_weight: float | None = None  # of one step, beside the verdict's 1; by default 1 / steps
-    label_weight: float | None = None
-    domains: tuple[str, ...] = ()  # of the synthetic reports
-    train_size: int = 5000
-    test_size: int = 500
-    script_noise: float | None = None  # how often a demonstration's label or verdict is drawn at random
+    rewards: tuple[Literal["names", "labels", "verdict"], ...] = ("names", "labels", "verdict")  # what is scored
+    name_weight: float | None = None  # of one step's name, beside the verdict's 1; by default 1 / steps
+    label_weight: float | None = None  # of one step's label, beside the verdict's 1; by default 1 / steps
+    domains: tuple[
+        str, ...
+    ] = ()  # the protocols that synthetic reports follow; by default all that can, or A when small
+    train_size: Count = 5000
+    test_size: Count = 500
+    script_noise: Share | None = None  # how often a demonstration's label or verdict is drawn at random
     _protocols: tuple[Protocol, ...] = dataclasses.field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         protocols = tuple(map(read_protocol, self.protocol)) or built_in_protocols()
         if len({canonical(protocol.name) for protocol in protocols}) < len(protocols):
             raise UserError(f"Two of the protocols {', '.join(self.protocol)} have the same name. Rename one.")
@@ -55,8 +58,6 @@ class RiskOfBias(SingleTurnTask):
             if (value := getattr(self, option)) is not None and not 0 < value < math.inf:
                 fix = "To leave a part out, set rewards, as in rewards=names+verdict."
                 raise UserError(f"The task option {option!r} is {value}. Make it more than 0. {fix}")
-        check_counts(self, "train_size", "test_size")
-        check_number(self, "script_noise", maximum=1)
 
     @property
     def rewards_steps(self) -> bool:
