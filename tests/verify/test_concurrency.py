@@ -32,7 +32,7 @@ async def own(record, answer):
     return await meet(record["folder"], answer)
 
 class Callable:
-    _vpo_parts = {"dimensions": ["most"]}
+    _vpo_extras = {"dimensions": ["most"]}
 
     async def __call__(self, record, answer):
         return await meet(record["folder"], answer)

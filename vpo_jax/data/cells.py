@@ -33,16 +33,16 @@ class Numbers:
         self._has_points = False
         self._needs_points = self._needs_commas = ""  # the error, if the file has the other decimal mark
 
-    def read(self, place: str, row: dict[str, str]) -> dict[str, str]:
-        return {column: self._cell(place, column, cell) for column, cell in row.items()}
+    def read(self, location: str, row: dict[str, str]) -> dict[str, str]:
+        return {column: self._cell(location, column, cell) for column, cell in row.items()}
 
     def finish(self) -> None:
         if error := self._needs_commas if self._has_points else self._needs_points:
             raise UserError(error)
 
-    def _cell(self, place: str, column: str, cell: str) -> str:
+    def _cell(self, location: str, column: str, cell: str) -> str:
         def fault(text: str) -> str:
-            return f"{place}: the cell {cell!r} of column {column!r} {text}."
+            return f"{location}: the cell {cell!r} of column {column!r} {text}."
 
         if mark := _THOUSANDS_OR_DECIMALS.fullmatch(cell):
             if self._semicolons and not self._needs_points:

@@ -15,23 +15,23 @@ def is_training_data(test: object, training: object) -> bool:
     files = [Path(source).expanduser() for source in (test, training)]
     if any(file.is_file() for file in files):
         return all(file.is_file() for file in files) and files[0].samefile(files[1])
-    (name, parts), (training_name, training_parts) = _locate(test), _locate(training)
+    (name, suffixes), (training_name, training_suffixes) = _locate(test), _locate(training)
     if name != training_name:
         return False
-    config, split, rows = _part(name, parts, "test")
-    training_config, training_split, training_rows = _part(name, training_parts, "train")
+    config, split, rows = _selection(name, suffixes, "test")
+    training_config, training_split, training_rows = _selection(name, training_suffixes, "train")
     overlap = rows == training_rows or not (rows and training_rows)  # Two different slices are the user's own split.
     return (config, split) == (training_config, training_split) and overlap
 
 
 def _locate(source: str | os.PathLike[str]) -> tuple[str, list[str]]:
-    name, *parts = split_source(source)
+    name, *suffixes = split_source(source)
     folder = Path(name).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else name, parts
+    return str(folder.resolve()) if folder.is_dir() else name, suffixes
 
 
-def _part(name: str, parts: list[str], default: str) -> tuple[str, str, str]:
+def _selection(name: str, suffixes: list[str], default: str) -> tuple[str, str, str]:
     """The config, the split and the slice in owner/name[:config][:split]."""
-    config, split = config_and_split(name, parts, known_splits=("train", "test", "validation"))
+    config, split = config_and_split(name, suffixes, known_splits=("train", "test", "validation"))
     split, _, rows = (split or default).partition("[")
     return config or "default", split, rows

@@ -17,21 +17,21 @@ def split_source(source: str | os.PathLike[str]) -> list[str]:
     return re.split(r":(?![^\[]*\])", os.fspath(source))
 
 
-def config_and_split(name: str, parts: list[str], known_splits: Collection[str] = ()) -> tuple[str, str]:
+def config_and_split(name: str, suffixes: list[str], known_splits: Collection[str] = ()) -> tuple[str, str]:
     """Each is "" if it is not named. The data set is asked which a lone word is, unless that is in `known_splits`."""
-    if len(parts) == 1 and (parts[0].partition("[")[0] in known_splits or not _is_config(name, parts[0])):
-        return "", parts[0]
-    config, split, *_ = *parts, "", ""
+    if len(suffixes) == 1 and (suffixes[0].partition("[")[0] in known_splits or not _is_config(name, suffixes[0])):
+        return "", suffixes[0]
+    config, split, *_ = *suffixes, "", ""
     return config, split
 
 
-def dataset_rows(name: str, parts: list[str], split: Split) -> Rows:
-    """`split` is taken where `parts` names none."""
-    if len(parts) > 2:
-        raise UserError(f"{':'.join([name, *parts])}: write a data set as owner/name[:config][:split].")
+def dataset_rows(name: str, suffixes: list[str], split: Split) -> Rows:
+    """`split` is taken where `suffixes` names none."""
+    if len(suffixes) > 2:
+        raise UserError(f"{':'.join([name, *suffixes])}: write a data set as owner/name[:config][:split].")
     import datasets
 
-    config, chosen = config_and_split(name, parts)
+    config, chosen = config_and_split(name, suffixes)
     try:
         if not chosen:
             splits = datasets.get_dataset_split_names(name, config or None)

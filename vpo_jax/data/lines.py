@@ -27,5 +27,5 @@ def numbered_lines(name: str, file: io.BufferedReader, max_size: int) -> Generat
             yield number, line
 
 
-def too_large(place: str, max_size: int) -> UserError:
-    return UserError(f"{place}: the record is over the limit of {max_size:,} characters. Shorten or remove it.")
+def too_large(location: str, max_size: int) -> UserError:
+    return UserError(f"{location}: the record is over the limit of {max_size:,} characters. Shorten or remove it.")

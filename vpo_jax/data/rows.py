@@ -1,4 +1,4 @@
-"""Rows out of local files (JSON lines, JSON, CSV, parquet), each with its place for error messages."""
+"""Rows out of local files (JSON lines, JSON, CSV, parquet), each with its location for error messages."""
 
 import contextlib
 import gzip
@@ -37,7 +37,7 @@ def read_rows(
     line_field: str | None = None,
     maths_fields: tuple[str, ...] = (),
 ) -> Rows:
-    """Yields (place, row), with a place such as "x.jsonl, line 3". CSV cells stay text. No rows is an error.
+    """Yields (location, row), with a location such as "x.jsonl, line 3". CSV cells stay text. No rows is an error.
 
     With `line_field`, plain text is read too: each line that is not blank is a row with that one field.
     A table's columns `maths_fields` are checked for what a spreadsheet does to numbers.
@@ -46,11 +46,11 @@ def read_rows(
     empty = True
     try:
         with Path(name).expanduser().open("rb") as file:
-            for place, row in _read(name, file, max_size, line_field, maths_fields):
+            for location, row in _read(name, file, max_size, line_field, maths_fields):
                 if not isinstance(row, dict):
-                    raise UserError(f'{place}: a record must be an object such as {{"prompt": ...}}.')
+                    raise UserError(f'{location}: a record must be an object such as {{"prompt": ...}}.')
                 empty = False
-                yield place, row
+                yield location, row
     except FileNotFoundError:
         raise UserError(f"{name}: no such file. Check the path.") from None
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
@@ -89,12 +89,12 @@ def _read(
 
 
 def _join(name: str, lines: Lines) -> str:
-    parts, size = [], 0
+    texts, size = [], 0
     for _, line in lines:
         if (size := size + len(line)) > _MAX_DOCUMENT_SIZE:
             raise UserError(f"{name}: JSON is limited to {_MAX_DOCUMENT_SIZE:,} characters a file. Use a .jsonl file.")
-        parts.append(line)
-    return "".join(parts)
+        texts.append(line)
+    return "".join(texts)
 
 
 def _json_lines(name: str, lines: Lines) -> Iterator[tuple[str, object]]:
@@ -111,13 +111,13 @@ def _json_document(name: str, text: str, max_size: int) -> Iterator[tuple[str, o
     number, counted = 1, 0
     for key, value, start, size in _document_members(name, text):
         number, counted = number + text.count("\n", counted, start), start
-        place = f"{name}, row {key}" if isinstance(key, int) else f"{name}, line {number}"
+        location = f"{name}, row {key}" if isinstance(key, int) else f"{name}, line {number}"
         if size > max_size:
-            raise too_large(place, max_size)
+            raise too_large(location, max_size)
         if isinstance(key, str) and isinstance(value, dict):
-            yield f"{place} (id {key!r})", {"id": key, **value}
+            yield f"{location} (id {key!r})", {"id": key, **value}
         else:
-            yield place, value
+            yield location, value
 
 
 def _document_members(name: str, text: str) -> Iterator[tuple[str | int | None, object, int, int]]:
@@ -150,11 +150,13 @@ def _document_members(name: str, text: str) -> Iterator[tuple[str | int | None, 
 
 def _unwrap(document: Json) -> list[object] | None:
     """The records of an object that is a data frame as pandas writes it, or that wraps a list as BBH's files do."""
-    parts = list(document.values())
-    if parts and all(isinstance(part, dict) and part and part.keys() == parts[0].keys() for part in parts):
-        numbered = all(label.isdecimal() for label in parts[0])
-        if numbered or (_PROMPT_FIELDS & document.keys() and not _PROMPT_FIELDS & parts[0].keys()):
-            return [{column: cells[label] for column, cells in document.items()} for label in parts[0]]
+    members = list(document.values())
+    if members and all(
+        isinstance(member, dict) and member and member.keys() == members[0].keys() for member in members
+    ):
+        numbered = all(label.isdecimal() for label in members[0])
+        if numbered or (_PROMPT_FIELDS & document.keys() and not _PROMPT_FIELDS & members[0].keys()):
+            return [{column: cells[label] for column, cells in document.items()} for label in members[0]]
     content = document.keys() - _DESCRIPTIONS
     if len(content) != 1 or not content <= _WRAPPERS or not isinstance(rows := document[content.pop()], list):
         return None

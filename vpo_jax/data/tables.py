@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 def table_rows(
     name: str, lines: Lines, max_size: int, maths_fields: tuple[str, ...]
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yields (place, row). The first of `lines` is not blank. See `Numbers` for `maths_fields`."""
+    """Yields (location, row). The first of `lines` is not blank. See `Numbers` for `maths_fields`."""
     lines = _skip_titles(name, lines)
     top = next(lines)
     if stated := re.fullmatch(r'"?sep=(.)"?\s*', top[1], re.IGNORECASE):  # Excel's way to name the delimiter.
@@ -32,15 +32,15 @@ def table_rows(
         lines = itertools.chain([top], lines)
     spaced = f"{delimiter} " in top[1]  # Typed as "a, b": that space is no part of any cell.
     rows = _cells(name, lines, delimiter, spaced, max_size)
-    place, header = next(rows, ("", []))
+    location, header = next(rows, ("", []))
     header = [cell.strip() for cell in header]
     if len(set(filter(None, header))) < len(list(filter(None, header))):
-        raise UserError(f"{place}: the header names a column twice. Give each column its own name.")
+        raise UserError(f"{location}: the header names a column twice. Give each column its own name.")
     numbers, row = Numbers(delimiter, maths_fields), dict[str, str]()
-    for place, cells in rows:
-        yield place, (row := numbers.read(place, _named(place, header, cells, delimiter)))
+    for location, cells in rows:
+        yield location, (row := numbers.read(location, _named(location, header, cells, delimiter)))
     if len(row) > 1 and _TOTAL.fullmatch(" ".join(row.values()).strip()):
-        raise UserError(f"{place}: this looks like a row of totals. Remove it, or move it up if it is a record.")
+        raise UserError(f"{location}: this looks like a row of totals. Remove it, or move it up if it is a record.")
     numbers.finish()
 
 
@@ -74,37 +74,37 @@ def _cells(name: str, lines: Lines, delimiter: str, spaced: bool, max_size: int)
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            place = f"{name}, line {taken[0][0]}"
+            location = f"{name}, line {taken[0][0]}"
             if "field limit" in str(error):
-                raise too_large(place, max_size) from None
+                raise too_large(location, max_size) from None
             if not (delimiter == "\t" and len(taken) == 1 and "expected after" in str(error)):
                 raise UserError(
-                    f'{place}: not valid CSV, because of a quote ({error}). Put a cell that holds " within '
+                    f'{location}: not valid CSV, because of a quote ({error}). Put a cell that holds " within '
                     'quotes, and write each " in it as "".'
                 ) from None
             cells = taken[0][1].removesuffix("\n").split("\t")  # Many tab-separated files quote nothing.
         if cells is None:
             return
-        place = f"{name}, line {taken[0][0]}"
+        location = f"{name}, line {taken[0][0]}"
         if sum(map(len, cells)) > max_size:
-            raise too_large(place, max_size)
+            raise too_large(location, max_size)
         if len(taken) > 1 < width and all(len(separators.findall(x)) == width - 1 for _, x in taken if x.strip()):
             raise UserError(
-                f"{place}: a quote opens here and closes on line {taken[-1][0]}, which makes one record of lines that "
-                'each look like a row. Put a cell that holds " within quotes, and write each " in it as "". If they '
-                "are one record, use JSON lines."
+                f"{location}: a quote opens here and closes on line {taken[-1][0]}, which makes one record of lines "
+                'that each look like a row. Put a cell that holds " within quotes, and write each " in it as "". If '
+                "they are one record, use JSON lines."
             )
         if any(cell.strip() for cell in cells):
             width = width or len(cells)
-            yield place, cells
+            yield location, cells
 
 
-def _named(place: str, header: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
+def _named(location: str, header: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
     pairs = list(itertools.zip_longest(header, cells, fillvalue=""))
     # An unnamed first column is a data frame's index.
     if unnamed := [i for i, (key, cell) in enumerate(pairs) if i > 0 and not key and cell.strip()]:
         raise UserError(
-            f"{place}: column {unnamed[0] + 1} has a value but no name. The first line must name every column, "
+            f"{location}: column {unnamed[0] + 1} has a value but no name. The first line must name every column, "
             f"and a cell that holds {delimiter!r} needs double quotes."
         )
     return {key: cell for key, cell in pairs if key}

@@ -33,13 +33,13 @@ class Scorer(Protocol):
     def score(self, batches: Iterable[Sequence[Job]]) -> Iterator[dict[int, Feedback | Failure]]:
         """Outcomes by id, as they finish. Each batch starts when it arrives, so scoring overlaps its making.
 
-        While it waits, it yields twice a second, if only an empty part, which lets the caller stop. Hosts that share
-        the jobs get the same parts.
+        While it waits, it yields twice a second, if only an empty dict, which lets the caller stop. Hosts that share
+        the jobs get the same outcomes.
         """
 
 
 class PoolScorer(contextlib.ExitStack):
-    """Its workers start on first use. If it is `shared`, each host scores a part of the jobs, and all get all."""
+    """Its workers start on first use. If it is `shared`, each host scores a share of the jobs, and all get all."""
 
     def __init__(self, task: Task, *, workers: int | None, shared: bool, concurrency: int | None = None) -> None:
         super().__init__()

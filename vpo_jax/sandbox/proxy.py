@@ -67,26 +67,26 @@ _BUILDERS = {kind.__name__: build for kind, _, build in _TYPES} | {"namedtuple":
 
 
 def _encode(value: "Value", refer: Callable[[object], object]) -> object:
-    """A scalar, or [type, parts...]. `refer` gives the form of an object of no standard type."""
+    """A scalar, or [type, items...]. `refer` gives the form of an object of no standard type."""
     if type(value) in _SCALARS:
         return value
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
         return _encode(value.tolist(), refer)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return ["namedtuple", *(_encode(part, refer) for part in (value._fields, *value))]
-    for kind, parts, _ in _TYPES:
+        return ["namedtuple", *(_encode(item, refer) for item in (value._fields, *value))]
+    for kind, items, _ in _TYPES:
         if isinstance(value, kind):
-            return [kind.__name__, *(part if type(part) in _SCALARS else _encode(part, refer) for part in parts(value))]
+            return [kind.__name__, *(item if type(item) in _SCALARS else _encode(item, refer) for item in items(value))]
     return refer(value)
 
 
 def _decode(form: "Value", resolve: Callable[..., object]) -> "Value":
     if type(form) in _SCALARS:
         return form
-    kind, *parts = form
+    kind, *items = form
     if kind == "object":
-        return resolve(*parts)
-    return _BUILDERS[kind](*(part if type(part) in _SCALARS else _decode(part, resolve) for part in parts))
+        return resolve(*items)
+    return _BUILDERS[kind](*(item if type(item) in _SCALARS else _decode(item, resolve) for item in items))
 
 
 def _write(channel: BinaryIO, message: object) -> None:

@@ -52,12 +52,12 @@ def _fail(describe: Callable[..., str], cause: object) -> None:
 
 def _describe(error: BaseException) -> str:
     """An exception, and the last line of the answer that ran. Importing `traceback` would take longer than a test."""
-    place, trace = "", error.__traceback__
+    location, trace = "", error.__traceback__
     while trace:
         if trace.tb_frame.f_code.co_filename == _SOURCE:
-            place = f" at line {trace.tb_lineno}"
+            location = f" at line {trace.tb_lineno}"
         trace = trace.tb_next
-    return f"raised {type(error).__name__}{place}: {error}".removesuffix(": ")
+    return f"raised {type(error).__name__}{location}: {error}".removesuffix(": ")
 
 
 def _program(sources: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ import socket
 import subprocess
 from collections.abc import Iterator, Sequence
 from tempfile import TemporaryFile, mkdtemp
-from typing import IO, Literal, NamedTuple, Self, cast, get_args
+from typing import IO, Literal, NamedTuple, cast, get_args
 
 from vpo_jax.errors import NoVerdictError
 from vpo_jax.sandbox import scratch
@@ -45,7 +45,7 @@ class Run(NamedTuple):
     output: bytes  # untrusted
 
 
-class Sandbox:
+class Sandbox(contextlib.AbstractContextManager["Sandbox"]):
     """Fresh processes for one answer's runs, which share a scratch folder. Use it in a `with`, from one thread.
 
     An answer is a list of sources that run in turn in one namespace. `preload` is trusted code that runs once, to
@@ -75,18 +75,9 @@ class Sandbox:
             theirs.close()
             self._resources = stack.pop_all()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         with self._resources:
-            with contextlib.suppress(OSError):
-                self._control.shutdown(socket.SHUT_RDWR)  # The warden kills what is running, and exits.
-            try:
-                self._process.wait(GRACE_SECONDS)
-            except subprocess.TimeoutExpired:
-                self._process.kill()
-                self._process.wait()
+            hang_up(self._control, self._process)
 
     @property
     def fault(self) -> str:
@@ -181,6 +172,17 @@ class Sandbox:
         size = file.seek(0, 2)
         file.seek(0)
         return file.read(min(size, self._limits.output))
+
+
+def hang_up(control: socket.socket, warden: "subprocess.Popen[bytes]") -> None:
+    """The warden then kills what is running, and exits. Returns once it is gone."""
+    with contextlib.suppress(OSError):
+        control.shutdown(socket.SHUT_RDWR)
+    try:
+        warden.wait(GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        warden.kill()
+        warden.wait()
 
 
 @contextlib.contextmanager

@@ -4,13 +4,13 @@ import contextlib
 import json
 import socket
 import subprocess
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 from vpo_jax.errors import NoVerdictError, UserError
 from vpo_jax.sandbox.choice import find_bubblewrap
 from vpo_jax.sandbox.folder import Entry, Folder
 from vpo_jax.sandbox.jail import Jail, site_folders, start_environment
-from vpo_jax.sandbox.runner import GRACE_SECONDS, START_SECONDS, Limits
+from vpo_jax.sandbox.runner import GRACE_SECONDS, START_SECONDS, Limits, hang_up
 from vpo_jax.types import Value
 
 
@@ -33,7 +33,7 @@ def shell_jail() -> Jail:
     return jail.showing("/usr/share", "/usr/local/share")  # Programs such as git and perl keep parts there.
 
 
-class Shell:
+class Shell(contextlib.AbstractContextManager["Shell"]):
     """One bash, whose files are in memory and whose processes are stopped between commands. Close it after use.
 
     `limits` are for each command. Of a command's output, `shown` bytes are kept: half from each end.
@@ -59,9 +59,6 @@ class Shell:
             self.close()
             raise
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -75,13 +72,7 @@ class Shell:
     def close(self) -> None:
         """Returns once every process and file of the sandbox is gone."""
         with self._socket, self._replies:
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
-            try:
-                self._process.wait(GRACE_SECONDS)
-            except subprocess.TimeoutExpired:
-                self._process.kill()
-                self._process.wait()
+            hang_up(self._socket, self._process)
 
     def _ask(self, request: object, seconds: float) -> Value:
         """None if the sandbox has died or hangs."""

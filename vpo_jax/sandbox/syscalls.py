@@ -59,15 +59,15 @@ def compile_filter(landlock_version: int) -> tuple[int, bytes]:
     add(allow, "setpriority", (0, equal, os.PRIO_PROCESS), (1, equal, 0))
     # A pair of datagram sockets could send to any address.
     add(allow, "socketpair", (0, equal, socket.AF_UNIX), (1, masked, 0xF, socket.SOCK_STREAM))
-    for name, place, values in (("ioctl", 1, _IOCTLS), ("fcntl", 1, _FCNTLS), ("prctl", 0, _PRCTLS)):
+    for name, position, values in (("ioctl", 1, _IOCTLS), ("fcntl", 1, _FCNTLS), ("prctl", 0, _PRCTLS)):
         for value in values:
-            add(allow, name, (place, equal, value))
+            add(allow, name, (position, equal, value))
     # Before its version 3, Landlock lets a file be truncated by its path, or by an `open` that is not for writing.
     add(allow, "truncate" if landlock_version >= 3 else "")
-    for name, place in (("open", 1), ("openat", 2)):
-        add(allow, name, (place, masked, os.O_ACCMODE | os.O_TRUNC, os.O_RDONLY))
+    for name, position in (("open", 1), ("openat", 2)):
+        add(allow, name, (position, masked, os.O_ACCMODE | os.O_TRUNC, os.O_RDONLY))
         for mode in (os.O_WRONLY, os.O_RDWR):
-            add(allow, name, (place, masked, os.O_ACCMODE, mode))
+            add(allow, name, (position, masked, os.O_ACCMODE, mode))
     with tempfile.TemporaryFile() as file:
         rules.export_bpf(file)
         file.seek(0)

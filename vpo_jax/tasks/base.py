@@ -178,7 +178,7 @@ class SingleTurnTask(Task):
         return None
 
     def public(self, record: Record) -> Record | None:
-        """The part of a record that search may check answers against, or None if it has no public checks."""
+        """The fields of a record that search may check answers against, or None if it has no public checks."""
         return None
 
     def review(self, public: Record, answer: str) -> Review:
@@ -186,16 +186,16 @@ class SingleTurnTask(Task):
         raise UserError(f"Task {self.name!r} defines `public`, so it needs a `review` too. Add one.")
 
     def start(self, record: Record, prompting: Prompting) -> tuple[list[Message], Question]:
-        messages, parts = as_messages(self.prompt(record), "prompt", own_tools(record)), []
+        messages, requests = as_messages(self.prompt(record), "prompt", own_tools(record)), []
         if prompting.goal is not None:
-            parts.append(self._state_goal(record, prompting.goal))
+            requests.append(self._state_goal(record, prompting.goal))
         if prompting.revise is not None:
-            parts.append(revision.ask_to_revise(prompting.revise.text, prompting.revise.feedback, small=self.small))
+            requests.append(revision.ask_to_revise(prompting.revise.text, prompting.revise.feedback, small=self.small))
         if prompting.verify is not None:
-            parts.append(revision.ask_to_verify(prompting.verify.text, small=self.small))
+            requests.append(revision.ask_to_verify(prompting.verify.text, small=self.small))
         elif prompting.candidates > 1:
-            parts.append(self.ask_for_several(prompting.candidates))
-        return with_request(messages, *parts), Question(record, prompting)
+            requests.append(self.ask_for_several(prompting.candidates))
+        return with_request(messages, *requests), Question(record, prompting)
 
     def step(self, state: Question, reply: str) -> Feedback:
         record, prompting = state
@@ -274,7 +274,7 @@ class SingleTurnTask(Task):
 
 
 def blank_answers(task: Task | None, count: int) -> str | None:
-    """A reply of several answers with nothing in their tags. None for one, or if a task parts them its own way."""
+    """A reply of several answers with nothing in their tags. None for one, or if a task splits them its own way."""
     if count == 1 or not isinstance(task, SingleTurnTask):
         return None
     filled = _numbered(task.tag, ["?"] * count)

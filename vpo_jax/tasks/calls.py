@@ -78,7 +78,7 @@ def _write(function: Json, form: CallFormat) -> str:
 
 
 def _tagged_calls(text: str, form: CallFormat, tools: Sequence[Json]) -> Iterator[tuple[int, int, list[Call]]]:
-    """Each pair of tags, with its place. The body is read first, since an argument may spell out the closing tag.
+    """Each pair of tags, with its span. The body is read first, since an argument may spell out the closing tag.
 
     A tag that is quoted, or lies in code, opens no call.
     """

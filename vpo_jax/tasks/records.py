@@ -22,7 +22,7 @@ Source = str | os.PathLike[str] | Iterable[Record]
 
 
 def read_records(task: Task, source: Source, split: Split = "train", *, skip: bool = True) -> list[Record]:
-    """Reads and prepares every record, so that a fault is named by place and field before any long work.
+    """Reads and prepares every record, so that a fault is named by location and field before any long work.
 
     Args:
       task: prepares the records. Its attribute `max_record_size`, if any, replaces the size limit for files.
@@ -41,15 +41,17 @@ def read_records(task: Task, source: Source, split: Split = "train", *, skip: bo
     else:
         raise UserError(f"Records must be a path, a hub id or a list of dicts, not a {type(source).__name__}.")
     records, skipped = [], []
-    for place, row in rows:
+    for location, row in rows:
         if not isinstance(row, Mapping):
-            raise UserError(f'{place}: a record must be a dict such as {{"prompt": ...}}, not a {type(row).__name__}.')
+            raise UserError(
+                f'{location}: a record must be a dict such as {{"prompt": ...}}, not a {type(row).__name__}.'
+            )
         try:
             records.append(_with_tools(task.prepare(row), row))
         except UserError as error:
             if not skip or not isinstance(error, getattr(task, "skippable", ())):
-                raise UserError(f"{place}: {error}") from error
-            skipped.append(f"{place}: {error}")
+                raise UserError(f"{location}: {error}") from error
+            skipped.append(f"{location}: {error}")
     if skipped and not records:
         raise UserError(skipped[0])
     if skipped:
@@ -81,14 +83,14 @@ def _with_tools(prepared: Record, row: Record) -> Record:
 
 
 def _rows(source: str, split: Split, task: Task) -> Rows:
-    name, *parts = split_source(source)
+    name, *suffixes = split_source(source)
     path = Path(name).expanduser()
     if not source.strip():
         raise UserError("The path of the data is empty. Name a file or a hub id.")
     if os.path.isdir(path):
-        return dataset_rows(str(path), parts, split)
+        return dataset_rows(str(path), suffixes, split)
     if _HUB_ID.fullmatch(name) and path.suffix.lower() not in _FILE_SUFFIXES and not path.parent.is_dir():
-        return dataset_rows(name, parts, split)
+        return dataset_rows(name, suffixes, split)
     return read_rows(
         source,
         getattr(task, "max_record_size", MAX_RECORD_SIZE),

@@ -9,7 +9,7 @@ from vpo_jax.types import Candidate, Feedback
 from vpo_jax.verify.jobs import Failure, Outcome, Replies, Split, is_blamed
 
 Run = Callable[[Question, Sequence[Replies]], list[Outcome]]  # runs these jobs on one state, side by side
-_Score = Callable[[Sequence[list[int]]], list[Outcome]]  # a call on each list of answers, given by their places
+_Score = Callable[[Sequence[list[int]]], list[Outcome]]  # a call on each list of answers, given by their positions
 
 
 def rescored(task: Task, run: Run, state: Question, replies: Sequence[str]) -> list[Feedback | Failure]:
@@ -22,10 +22,10 @@ def rescored(task: Task, run: Run, state: Question, replies: Sequence[str]) -> l
     single = state._replace(prompting=dataclasses.replace(state.prompting, candidates=1))
 
     def score(calls: Sequence[list[int]]) -> list[Outcome]:
-        return run(single, [tuple(answers[place] for place in call) for call in calls])
+        return run(single, [tuple(answers[position] for position in call) for call in calls])
 
-    alone = score([[place] for place in range(len(answers))])
-    found = {place: x[0] if isinstance(x, list) else x for place, x in enumerate(alone)}
+    alone = score([[position] for position in range(len(answers))])
+    found = {position: x[0] if isinstance(x, list) else x for position, x in enumerate(alone)}
     if isinstance(task, ScoresGroups):
         found |= _together(score, alone)
     outcomes, floors = iter(found.values()), task.floors(state.record)
@@ -37,23 +37,25 @@ def rescored(task: Task, run: Run, state: Question, replies: Sequence[str]) -> l
 
 def _together(score: _Score, alone: Sequence[Outcome]) -> dict[int, Feedback | Failure]:
     """Scores in one call as many of the answers as can be, since a reward may compare them."""
-    places = [place for place, outcome in enumerate(alone) if not is_blamed(outcome)]
-    if places and isinstance(outcome := score([places])[0], list):
-        return dict(zip(places, outcome, strict=True))
-    if places and not is_blamed(outcome):
-        return dict.fromkeys(places, cast(Failure, outcome))
+    positions = [position for position, outcome in enumerate(alone) if not is_blamed(outcome)]
+    if positions and isinstance(outcome := score([positions])[0], list):
+        return dict(zip(positions, outcome, strict=True))
+    if positions and not is_blamed(outcome):
+        return dict.fromkeys(positions, cast(Failure, outcome))
     # Some answer fails only in company, or the function fails on any single one. So the call grows from a sound pair.
-    places = places or [place for place, x in enumerate(alone) if isinstance(x, Failure) and x.kind == "crash"]
-    pairs = [sorted({place, places[i - 1]}) for i, place in enumerate(places)]
+    positions = positions or [
+        position for position, x in enumerate(alone) if isinstance(x, Failure) and x.kind == "crash"
+    ]
+    pairs = [sorted({position, positions[i - 1]}) for i, position in enumerate(positions)]
     tried = list(zip(pairs, score(pairs), strict=True))
     if not (sound := [(pair, x) for pair, x in tried if isinstance(x, list)]):
-        return {place: cast(Failure, x) for place, (_, x) in zip(places, tried, strict=True)}
+        return {position: cast(Failure, x) for position, (_, x) in zip(positions, tried, strict=True)}
     (kept, scored), found = sound[0], dict[int, Feedback | Failure]()
-    for place in [place for place in places if place not in kept]:
-        if isinstance(outcome := score([more := sorted([*kept, place])])[0], list):
+    for position in [position for position in positions if position not in kept]:
+        if isinstance(outcome := score([more := sorted([*kept, position])])[0], list):
             kept, scored = more, outcome
         else:
-            found[place] = outcome
+            found[position] = outcome
     return found | dict(zip(kept, scored, strict=True))
 
 

@@ -65,7 +65,7 @@ def host_callback(function: Callable[..., Tree], row_result: Tree, *, mesh: Mesh
 
 
 def _with_floors(sound: np.ndarray, results: np.ndarray) -> np.ndarray:
-    """The results of the sound rows in their places, and the floors in the others."""
+    """The results of the sound rows at their positions, and the floors in the others."""
     rows = np.repeat(np.fmin.reduce(results, initial=0, keepdims=True), len(sound), axis=0)
     rows[sound] = results
     return rows

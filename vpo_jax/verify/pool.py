@@ -1,13 +1,14 @@
 """A pool of killable processes that run `Task.step`, so that an answer that breaks the verifier harms no other."""
 
 import concurrent.futures
+import contextlib
 import functools
 import itertools
 import logging
 import os
 import threading
 from collections.abc import Sequence
-from typing import Self, cast
+from typing import cast
 
 import cloudpickle
 
@@ -25,7 +26,7 @@ DEFAULT_CONCURRENCY = 64
 _MAX_DEFAULT_WORKERS = 16
 
 
-class Lease:
+class Lease(contextlib.AbstractContextManager["Lease"]):
     """Ties the jobs of a live task's episode to one worker. When it ends, the worker closes what the episode owns."""
 
     _numbers = itertools.count()
@@ -33,9 +34,6 @@ class Lease:
     def __init__(self) -> None:
         self.number = next(self._numbers)
         self.ended: concurrent.futures.Future[None] = concurrent.futures.Future()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.end()
@@ -46,7 +44,7 @@ class Lease:
             self.ended.set_result(None)
 
 
-class VerifierPool:
+class VerifierPool(contextlib.AbstractContextManager["VerifierPool"]):
     """Runs `task.step` in worker processes, which start in the background as soon as the pool is made.
 
     `workers` defaults to the usable CPUs, 16 at most; a task's `max_workers`, if it has one, caps it. Each worker has
@@ -75,9 +73,6 @@ class VerifierPool:
         ]
         for thread in self._threads:
             thread.start()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

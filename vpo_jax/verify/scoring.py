@@ -27,11 +27,11 @@ def score_completions(
     An answer that breaks the verifier has the floors, an unscored one has None, and for both "error" says why.
     """
     jobs = []
-    for place, row in read_rows(path):
+    for location, row in read_rows(path):
         try:
             jobs.append(_read_job(row, len(records)))
         except FieldError as error:
-            raise UserError(f"{place}: {error}") from None
+            raise UserError(f"{location}: {error}") from None
     return _score(task, records, jobs, concurrency)
 
 

@@ -54,9 +54,9 @@ class Audit:
         return not any(finding.fails for finding in self.findings)
 
     def to_json(self) -> str:
-        parts = {"paid": {kind: x._asdict() for kind, x in self.paid.items()}}
+        paid = {kind: x._asdict() for kind, x in self.paid.items()}
         found = [finding._asdict() for finding in self.findings]
-        return json.dumps({"format": 1, "passed": self.passed, **vars(self), **parts, "findings": found}, indent=2)
+        return json.dumps({"format": 1, "passed": self.passed, **vars(self), "paid": paid, "findings": found}, indent=2)
 
     def __str__(self) -> str:
         columns = self.paid.values()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ParamSpec, TypeVar, Unpack, cast, overload
 
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.adapters.function_task import FunctionTask, Parts, RewardFunction, function_name
+from vpo_jax.tasks.adapters.function_task import Extras, FunctionTask, RewardFunction, function_name
 from vpo_jax.tasks.adapters.trl import TrlTask, is_trl_function
 from vpo_jax.tasks.adapters.verl import VerlTask, reply_parameter
 from vpo_jax.tasks.base import Task
@@ -30,9 +30,9 @@ _ARGUMENTS = {
 
 
 @overload
-def task(function: Callable[P, R], /, **parts: Unpack[Parts]) -> Callable[P, R]: ...
+def task(function: Callable[P, R], /, **extras: Unpack[Extras]) -> Callable[P, R]: ...
 @overload
-def task(function: None = None, /, **parts: Unpack[Parts]) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def task(function: None = None, /, **extras: Unpack[Extras]) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def task(
     function: RewardFunction | None = None,
     /,
@@ -50,7 +50,7 @@ def task(
     records: Callable[[Split], Iterable[Record]] | None = None,
     deadline: float | None = None,
 ) -> RewardFunction:
-    """Adds optional parts to a reward function `(record, answer) -> {name: reward}`, which stays a function.
+    """Adds settings and hooks to a reward function `(record, answer) -> {name: reward}`, which stays a function.
 
     Args:
       dimensions: the names. Default: found by calling the function on trial answers to the first record.
@@ -70,10 +70,10 @@ def task(
       records: the records of the split "train" or "test", used when no data is named.
       deadline: the seconds that scoring one answer may take, after which it gets the floors. Default: 30.
     """
-    parts = _checked_parts(locals() | {"function": None})
+    extras = _checked_extras(locals() | {"function": None})
 
     def decorate(function: RewardFunction) -> RewardFunction:
-        _check_callable(function)
+        check_callable(function)
 
         # A wrapper, so that one function can serve several tasks.
         def call(*args: object, **kwargs: object) -> object:
@@ -84,7 +84,7 @@ def task(
 
         wrapper = functools.wraps(function)(call_async if inspect.iscoroutinefunction(function) else call)
         wrapper.__name__ = function_name(function)
-        vars(wrapper)["_vpo_parts"] = _checked_parts(_parts_of(function), parts)
+        vars(wrapper)["_vpo_extras"] = _checked_extras(extras_of(function), extras)
         return wrapper
 
     return decorate if function is None else decorate(function)
@@ -113,55 +113,55 @@ def trl_task(
     if not listed:
         raise UserError("The list of reward functions is empty. Give one or more.")
     for function in listed:
-        _check_callable(function)
+        check_callable(function)
         if not is_trl_function(function):
             raise UserError(
                 f"{function_name(function)} does not take TRL's keywords. Write it as f(completions, **kwargs); "
                 "a function of (record, answer) is a task by itself, outside any list."
             )
-    parts = _checked_parts(*map(_parts_of, listed), {"weights": weights, "floors": floors, "records": records})
-    return TrlTask(_functions=listed, _parts=parts, tokenizer=tokenizer)
+    extras = _checked_extras(*map(extras_of, listed), {"weights": weights, "floors": floors, "records": records})
+    return TrlTask(_functions=listed, _extras=extras, tokenizer=tokenizer)
 
 
 def as_task(source: object) -> Task:
     """The task that a reward function, decorated or bare, or a list of TRL's stands for."""
     if isinstance(source, list | tuple):
         return trl_task(source)
-    function = _check_callable(source)
+    function = check_callable(source)
     if is_trl_function(function) and reply_parameter(function) != "solution_str":
         return trl_task(function)
     if reply_parameter(function):
-        return VerlTask(_functions=(function,), _parts=_parts_of(function))
+        return VerlTask(_functions=(function,), _extras=extras_of(function))
     what = f"The reward function {function_name(function)}"
     if list(inspect.signature(function).parameters)[1:2] == ["record"]:
         raise UserError(f"{what} must be a function of (record, answer), in that order.")
-    _check_arguments(what, function, ("record", "answer"))
-    return FunctionTask(_functions=(function,), _parts=_parts_of(function))
+    check_arguments(what, function, ("record", "answer"))
+    return FunctionTask(_functions=(function,), _extras=extras_of(function))
 
 
-def _parts_of(function: object) -> Parts:
-    return getattr(function, "_vpo_parts", Parts())
+def extras_of(function: object) -> Extras:
+    return getattr(function, "_vpo_extras", Extras())
 
 
-def _checked_parts(*layers: Mapping[str, object]) -> Parts:
-    """The parts that are not None. Later layers win; weights and floors that are given by name add up."""
-    parts: Json = {}
+def _checked_extras(*layers: Mapping[str, object]) -> Extras:
+    """The extras that are not None. Later layers win; weights and floors that are given by name add up."""
+    extras: Json = {}
     for keyword, new in (item for layer in layers for item in layer.items() if item[1] is not None):
-        old = parts.get(keyword)
-        parts[keyword] = {**old, **new} if isinstance(old, Mapping) and isinstance(new, Mapping) else new
-    for keyword, part in parts.items():
-        if keyword == "public" and not callable(part):
-            if not (isinstance(part, list | tuple) and all(isinstance(name, str) for name in part)):
+        old = extras.get(keyword)
+        extras[keyword] = {**old, **new} if isinstance(old, Mapping) and isinstance(new, Mapping) else new
+    for keyword, extra in extras.items():
+        if keyword == "public" and not callable(extra):
+            if not (isinstance(extra, list | tuple) and all(isinstance(name, str) for name in extra)):
                 fix = "Give a list of field names, or a function of (record)."
-                raise UserError(f"The task's public= is {part!r}. {fix}")
-        elif keyword == "deadline" and (isinstance(part, bool) or not isinstance(part, int | float) or not part > 0):
-            raise UserError(f"The task's deadline= is {part!r}. Give a number of seconds, more than 0.")
+                raise UserError(f"The task's public= is {extra!r}. {fix}")
+        elif keyword == "deadline" and (isinstance(extra, bool) or not isinstance(extra, int | float) or not extra > 0):
+            raise UserError(f"The task's deadline= is {extra!r}. Give a number of seconds, more than 0.")
         elif keyword in _ARGUMENTS:
-            _check_arguments(f"The task's {keyword}=", part, _ARGUMENTS[keyword])
-    return cast(Parts, parts)
+            check_arguments(f"The task's {keyword}=", extra, _ARGUMENTS[keyword])
+    return cast(Extras, extras)
 
 
-def _check_callable(function: object) -> RewardFunction:
+def check_callable(function: object) -> RewardFunction:
     if not callable(function) or inspect.isclass(function):
         raise UserError(
             f"{reprlib.repr(function)} is not a reward function. Give a function (record, answer) -> {{name: reward}}, "
@@ -170,7 +170,7 @@ def _check_callable(function: object) -> RewardFunction:
     return function
 
 
-def _check_arguments(what: str, function: Callable[..., object], arguments: tuple[str, ...]) -> None:
+def check_arguments(what: str, function: Callable[..., object], arguments: tuple[str, ...]) -> None:
     try:
         inspect.signature(function).bind(*arguments)
     except TypeError:

@@ -5,7 +5,8 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 
-from vpo_jax.tasks.adapters.function_task import FunctionTask
+from vpo_jax.errors import UserError
+from vpo_jax.tasks.adapters.function_task import FunctionTask, T
 from vpo_jax.types import Candidate, Record
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -16,13 +17,13 @@ class ForeignTask(FunctionTask):
     """The function also scores an empty or missing answer, so it needs no floor, unless the task has a `parse`."""
 
     def parse(self, record: Record, text: str) -> str | None:
-        if "parse" in self._parts:
+        if "parse" in self._extras:
             return super().parse(record, text)
         return text if text.strip() else None  # Not stripped: a format check may count the spaces.
 
     def _passed(self, record: Record, text: str | None) -> str | None:
         """What the function is given for this text, or None if it is not called."""
-        if "parse" not in self._parts:
+        if "parse" not in self._extras:
             return text or ""
         return None if text is None else self.parse(record, text)
 
@@ -31,7 +32,17 @@ class ForeignTask(FunctionTask):
 
     def _minimum_rewards(self, record: Record) -> tuple[float, ...]:
         floors = self.floors(record)
-        return floors if "parse" in self._parts else (-math.inf,) * len(floors)
+        return floors if "parse" in self._extras else (-math.inf,) * len(floors)
+
+
+def tried(function: Callable[..., T], *arguments: object) -> T | Exception:
+    """The result, or the error of a reward function. A fault in the task itself still stops the run."""
+    try:
+        return function(*arguments)
+    except UserError:
+        raise
+    except Exception as error:
+        return error
 
 
 def parameters(function: Callable[..., object]) -> tuple[dict[str, inspect.Parameter], bool]:

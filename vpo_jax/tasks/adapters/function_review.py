@@ -13,7 +13,7 @@ _KEYS = {"passed", "score", "feedback"}
 
 
 class PublicFields(dict[str, Value]):
-    """The public part of a record. Reading any other field says how to make it public."""
+    """The public fields of a record. Reading any other field says how to make it public."""
 
     def __missing__(self, name: str) -> NoReturn:
         raise UserError(

@@ -1,4 +1,4 @@
-"""A `Task` around a user's reward function and the optional parts that they gave with it."""
+"""A `Task` around a user's reward function and the extras that they gave with it."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from typing import Literal, TypedDict, TypeVar
 from vpo_jax.data.fields import find_key, has_field, own_completion, prompt_field, split_chat
 from vpo_jax.errors import FieldError, NoVerdictError, UserError, check_choice
 from vpo_jax.tasks.adapters.function_review import PublicFields, read_review
-from vpo_jax.tasks.awaiting import resolve as resolve
+from vpo_jax.tasks.awaiting import resolve
 from vpo_jax.tasks.base import Question, SingleTurnTask
 from vpo_jax.tasks.records import read_records
 from vpo_jax.types import Json, Message, Prompting, Record, Review, Split, Value
@@ -29,7 +29,7 @@ _NAMES = "__dimensions__"  # carries the names to the workers, within the record
 TRAINER_STATE = "__trainer_state__"  # the same for how far training has come, which TRL's functions may read
 
 
-class Parts(TypedDict, total=False):
+class Extras(TypedDict, total=False):
     """The keywords of `vpo_jax.task`, which describes them."""
 
     dimensions: Sequence[str] | Callable[[Json], Sequence[str]] | None
@@ -51,21 +51,21 @@ class FunctionTask(SingleTurnTask):
     """Unless they are stated, the dimensions are found by calling the function on the first record."""
 
     _functions: tuple[RewardFunction, ...]  # one, unless a subclass gives several a meaning
-    _parts: Parts = dataclasses.field(hash=False)
+    _extras: Extras = dataclasses.field(hash=False)
     _found: list[str] = dataclasses.field(default_factory=list, init=False, compare=False)
 
     def __post_init__(self) -> None:
         for attribute in ("name", "__qualname__"):
             object.__setattr__(self, attribute, "+".join(map(function_name, self._functions)))
-        if "public" in self._parts and "review" not in self._parts:
+        if "public" in self._extras and "review" not in self._extras:
             raise UserError(f"Task {self.name!r} has public= but no review=. Add `review=f(public, answer)`.")
 
     @property
     def deadline(self) -> float:
-        return self._parts.get("deadline") or super().deadline
+        return self._extras.get("deadline") or super().deadline
 
     def dimensions(self, record: Record) -> tuple[str, ...]:
-        stated = self._parts.get("dimensions")
+        stated = self._extras.get("dimensions")
         if _NAMES in record:
             return tuple(record[_NAMES])
         if stated is not None:
@@ -86,14 +86,14 @@ class FunctionTask(SingleTurnTask):
 
     def prepare(self, record: Record) -> Record:
         prepared = {key: value for key, value in record.items() if key != "completion"} | own_completion(record)
-        if "prompt" not in self._parts and not any(has_field(record, name) for name in ("prompt", "question")):
+        if "prompt" not in self._extras and not any(has_field(record, name) for name in ("prompt", "question")):
             prepared = prepared | split_chat(record) | own_completion(record)
         for check in (self.prompt, self.weights, self.floors, self.public):
             check(prepared)
         return prepared
 
     def records(self, split: Split) -> Sequence[Record]:
-        if (records := self._parts.get("records")) is None:
+        if (records := self._extras.get("records")) is None:
             return super().records(split)
         return read_records(self, _call_user(records, split), split)
 
@@ -101,12 +101,12 @@ class FunctionTask(SingleTurnTask):
         return super().start({**record, _NAMES: self.dimensions(record)}, prompting)
 
     def prompt(self, record: Record) -> str | list[Message]:
-        if (prompt := self._parts.get("prompt")) is None:
+        if (prompt := self._extras.get("prompt")) is None:
             return prompt_field(record, "prompt", "question")
         return prompt_field({"prompt": _call_user(prompt, own_fields(record))}, "prompt")
 
     def parse(self, record: Record, text: str) -> str | None:
-        if (parse := self._parts.get("parse")) is None:
+        if (parse := self._extras.get("parse")) is None:
             return text.strip() or None
         return _check_text("parse", parse(own_fields(record), text))
 
@@ -114,21 +114,21 @@ class FunctionTask(SingleTurnTask):
         return self._verdict(record, self._result(record, answer))
 
     def solved(self, record: Record, rewards: Sequence[float]) -> bool:
-        if (solved := self._parts.get("solved")) is None:
+        if (solved := self._extras.get("solved")) is None:
             return super().solved(record, rewards)
         return bool(solved(own_fields(record), dict(zip(self.dimensions(record), rewards, strict=True))))
 
     def example(self, record: Record, rng: random.Random) -> str | None:
-        example = self._parts.get("example")
+        example = self._extras.get("example")
         return None if example is None else _check_text("example", _call_user(example, own_fields(record), rng))
 
     def mistake(self, record: Record, rng: random.Random) -> str | None:
-        mistake = self._parts.get("mistake")
+        mistake = self._extras.get("mistake")
         return None if mistake is None else _check_text("mistake", _call_user(mistake, own_fields(record), rng))
 
     def public(self, record: Record) -> Record | None:
-        if (chosen := self._parts.get("public")) is None:
-            return {"prompt": self.prompt(record)} if "review" in self._parts else None
+        if (chosen := self._extras.get("public")) is None:
+            return {"prompt": self.prompt(record)} if "review" in self._extras else None
         if not callable(chosen):
             if missing := [name for name in chosen if find_key(record, name) not in record]:
                 raise FieldError(missing[0], "is missing, and the task's public= names it. Add it to the record.")
@@ -139,8 +139,8 @@ class FunctionTask(SingleTurnTask):
         return public
 
     def review(self, public: Record, answer: str) -> Review:
-        review = self._parts.get("review")
-        assert review is not None  # Else no record has a public part.
+        review = self._extras.get("review")
+        assert review is not None  # Else no record has public fields.
         return read_review(resolve(review(PublicFields(public), answer)))
 
     def _result(self, record: Record, answer: str) -> Value:
@@ -203,9 +203,9 @@ class FunctionTask(SingleTurnTask):
     def _by_dimension(
         self, record: Record, keyword: Literal["weights", "floors"], *, default: float
     ) -> tuple[float, ...]:
-        names, given = self.dimensions(record), self._parts.get(keyword)
+        names, given = self.dimensions(record), self._extras.get(keyword)
         if given is None or isinstance(given, Mapping):
-            if not callable(self._parts.get("dimensions")):
+            if not callable(self._extras.get("dimensions")):
                 for name in given or ():
                     check_choice(f"dimension in {keyword}:", name, names)
             given = [(given or {}).get(name, default) for name in names]

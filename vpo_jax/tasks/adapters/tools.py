@@ -13,7 +13,7 @@ from typing import NamedTuple
 from vpo_jax.config.fields import Count, Seconds
 from vpo_jax.data.messages import Demonstration, ToolResults, as_messages
 from vpo_jax.errors import UserError
-from vpo_jax.tasks.adapters.custom import _check_arguments, _check_callable, _parts_of
+from vpo_jax.tasks.adapters.custom import check_arguments, check_callable, extras_of
 from vpo_jax.tasks.adapters.function_task import FunctionTask, RewardFunction, function_name, own_fields
 from vpo_jax.tasks.adapters.toolbox import Fault, Result, Tool
 from vpo_jax.tasks.base import Question, Task
@@ -26,7 +26,7 @@ CallRule = Callable[[list[Message], Json], Verdict | None]
 
 _MESSAGES = "__messages__"  # carries a finished chat to the reward, within the record
 _SPACED_SIGN = re.compile(r" ?([^\w\s]) ?")  # The tiny policy puts a space between all its tokens.
-_PARTS = "dimensions", "weights", "floors", "prompt", "solved", "records", "deadline"
+_EXTRAS = "dimensions", "weights", "floors", "prompt", "solved", "records", "deadline"
 _COUNTS = "tool_calls", "tool_errors", *(f"tool_errors/{x}" for x in typing.get_args(Fault)), "tool_results_cut"
 
 
@@ -56,14 +56,14 @@ def tool_task(
     """
     if not isinstance(tools, list | tuple) or not tools:
         raise UserError("tool_task takes a list of one or more functions, as in tools=[lookup].")
-    _check_arguments("The reward of a tool task", _check_callable(reward), ("record", "messages"))
+    check_arguments("The reward of a tool task", check_callable(reward), ("record", "messages"))
     if not isinstance(rules, list | tuple):
         raise UserError("tool_task takes a list of rules, as in rules=[my_rule].")
     for rule in rules:
-        _check_arguments("A rule of a tool task", rule, ("messages", "call"))
-    parts = _parts_of(reward)
-    for part in (part for part in parts if part not in _PARTS):
-        raise UserError(f"A tool task has no use for {part}=. Leave it out: its reward can have {', '.join(_PARTS)}.")
+        check_arguments("A rule of a tool task", rule, ("messages", "call"))
+    extras = extras_of(reward)
+    for extra in (extra for extra in extras if extra not in _EXTRAS):
+        raise UserError(f"A tool task has no use for {extra}=. Leave it out: its reward can have {', '.join(_EXTRAS)}.")
 
     @functools.wraps(reward)
     def score(record: Json, answer: str) -> Value:
@@ -73,7 +73,7 @@ def tool_task(
         return reward(own, trial or copy.deepcopy(record[_MESSAGES]))
 
     score.__name__ = function_name(reward)
-    scorer = FunctionTask(_functions=(score,), _parts=parts)
+    scorer = FunctionTask(_functions=(score,), _extras=extras)
     return ToolTask(
         _tools=tuple(map(Tool, tools)),
         _scorer=scorer,
@@ -129,8 +129,8 @@ class ToolTask(Environment):
                 raise UserError(f"{count} tools are named {name}. Give each a name of its own.")
         for attribute in ("name", "__qualname__"):
             object.__setattr__(self, attribute, self._scorer.name)
-        places = range(self.max_calls)
-        object.__setattr__(self, "rules", [_on_call(rule, place) for place in places for rule in self._rules])
+        positions = range(self.max_calls)
+        object.__setattr__(self, "rules", [_on_call(rule, position) for position in positions for rule in self._rules])
 
     @property
     def deadline(self) -> float:
@@ -184,11 +184,11 @@ class ToolTask(Environment):
             world = dataclasses.replace(world, messages=messages, turns=turns, rewards=scored.rewards)
             return Move(world, done=not action.calls, success=scored.solved and not action.calls)
         record, counts, results = copy.deepcopy(world.record), collections.Counter(world.counts), []
-        for place, call in enumerate(action.calls):
-            text, fault = self._run(call, place, record)
+        for position, call in enumerate(action.calls):
+            text, fault = self._run(call, position, record)
             counts.update(["tool_calls", *(["tool_errors", f"tool_errors/{fault}"] if fault else [])])
             counts["tool_results_cut"] += len(text) > self.max_result_chars
-            named = {"role": "tool", "tool_call_id": _written(call, world.turns, place)["id"], "name": call.name}
+            named = {"role": "tool", "tool_call_id": _written(call, world.turns, position)["id"], "name": call.name}
             results.append(named | {"content": _cut(text, self.max_result_chars)})
         world = dataclasses.replace(world, record=record, messages=messages + results, turns=turns, counts=counts)
         return Move(world, ToolResults.of(results))
@@ -216,32 +216,32 @@ class ToolTask(Environment):
         reasoning = f"<think>\n{reply['reasoning_content']}\n</think>\n\n" if reply.get("reasoning_content") else ""
         return reasoning + write_calls(reply["content"], reply.get("tool_calls", ()), world.form)
 
-    def _run(self, call: Call, place: int, record: Json) -> Result:
+    def _run(self, call: Call, position: int, record: Json) -> Result:
         tools = {tool.name: tool for tool in self._tools}
         if call.problem:
             return Result.error("malformed", f"The call could not be read: {call.problem}.")
-        if place >= self.max_calls:
+        if position >= self.max_calls:
             return Result.error("malformed", f"This call was not run: a reply may hold {self.max_calls} at most.")
         if call.name not in tools:
             return Result.error("unknown", f"There is no tool {call.name!r}. The tools are: {', '.join(tools)}.")
         return tools[call.name].run(copy.deepcopy(call.arguments), record, self.seconds)
 
 
-def _on_call(rule: CallRule, place: int) -> Callable[[_Chat, _Action], Verdict | None]:
-    """An environment's rule, for the call at one place in a reply."""
+def _on_call(rule: CallRule, position: int) -> Callable[[_Chat, _Action], Verdict | None]:
+    """An environment's rule, for the call at one position in a reply."""
 
     @functools.wraps(rule)
     def check(world: _Chat, action: _Action) -> Verdict | None:
-        if place >= len(action.calls) or (call := action.calls[place]).problem:
+        if position >= len(action.calls) or (call := action.calls[position]).problem:
             return None
         return rule(*copy.deepcopy((world.messages, {"name": call.name, "arguments": call.arguments})))
 
     return check
 
 
-def _written(call: Call, turn: int, place: int) -> Json:
+def _written(call: Call, turn: int, position: int) -> Json:
     return {
-        "id": f"call_{turn}_{place}",
+        "id": f"call_{turn}_{position}",
         "type": "function",
         "function": {"name": call.name, "arguments": call.arguments},
     }

@@ -6,10 +6,10 @@ import itertools
 import reprlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn
 
 from vpo_jax.errors import FieldError, NoVerdictError, UserError, warn_once
-from vpo_jax.tasks.adapters.foreign import ForeignTask, parameters
+from vpo_jax.tasks.adapters.foreign import ForeignTask, parameters, tried
 from vpo_jax.tasks.adapters.function_task import PROBES, TRAINER_STATE, function_name, is_sequence, own_fields
 from vpo_jax.tasks.awaiting import resolve
 from vpo_jax.tasks.base import Question, ScoresGroups
@@ -18,7 +18,6 @@ from vpo_jax.types import Candidate, Feedback, Record
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-T = TypeVar("T")
 _PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
 
@@ -73,7 +72,7 @@ class TrlTask(ForeignTask, ScoresGroups):
             return self._candidate(record, text or "", self._covered(record, values, covers))
 
         rows = [[(text, None if passed is None else next(table)) for text, passed in own] for own in split]
-        return [_tried(self._reviewed, state, itertools.starmap(candidate, own)) for own in rows]
+        return [tried(self._reviewed, state, itertools.starmap(candidate, own)) for own in rows]
 
     def _table(self, record: Record, answers: Sequence[str]) -> list[list[float | None]]:
         """A row for each answer, with what each function gives it."""
@@ -93,7 +92,7 @@ class TrlTask(ForeignTask, ScoresGroups):
         return [floor if value is None else value for value, floor in zip(values, floors, strict=True)]
 
     def _covers(self, record: Record, index: int) -> bool:
-        values = _tried(self._call, self._functions[index], record, PROBES)
+        values = tried(self._call, self._functions[index], record, PROBES)
         return isinstance(values, Exception) or any(value is not None for value in values)
 
     def _call(self, function: Callable[..., object], record: Record, answers: Sequence[str]) -> list[object]:
@@ -124,16 +123,6 @@ class TrlTask(ForeignTask, ScoresGroups):
             return _NoIds()
         text = answer.encode(errors="replace").decode()  # Tokenizers fail on lone surrogates.
         return _load_tokenizer(self.tokenizer).encode(text, add_special_tokens=False).ids
-
-
-def _tried(function: Callable[..., T], *arguments: object) -> T | Exception:
-    """The result, or the error of a reward function. A fault in the task itself still stops the run."""
-    try:
-        return function(*arguments)
-    except UserError:
-        raise
-    except Exception as error:
-        return error
 
 
 class _NoIds:

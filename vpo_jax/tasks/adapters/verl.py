@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from vpo_jax.data.fields import field, find_key, raw_field
 from vpo_jax.errors import FieldError, UserError
-from vpo_jax.tasks.adapters.foreign import ForeignTask, parameters
+from vpo_jax.tasks.adapters.foreign import ForeignTask, parameters, tried
 from vpo_jax.tasks.adapters.function_task import is_sequence, own_fields
-from vpo_jax.tasks.adapters.trl import _tried
 from vpo_jax.tasks.awaiting import resolve
 from vpo_jax.tasks.base import Question, ScoresGroups
 from vpo_jax.types import Candidate, Feedback, Json, Record, Value
@@ -57,7 +56,7 @@ class VerlTask(ForeignTask):
 
     def _call(self, record: Record, answer: str) -> tuple[Value, dict[str, float]]:
         result = self._returned(record, answer)
-        if not isinstance(result, Mapping) or "score" not in result or "dimensions" in self._parts:
+        if not isinstance(result, Mapping) or "score" not in result or "dimensions" in self._extras:
             return result, {}
         finite = {k: x for k, x in result.items() if isinstance(x, numbers.Real) and math.isfinite(x) and k != "score"}
         return result["score"], {f"{self.name}/{key}": float(value) for key, value in finite.items()}
@@ -109,7 +108,7 @@ class VerlBatchTask(VerlTask, ScoresGroups):
         texts = [] if prompting.verify else [x for reply in replies for x in self.split(reply, prompting.candidates)]
         answers = [x for text in texts if (x := self._passed(record, text)) is not None]
         informed = dataclasses.replace(self, _known=self._batch(record, answers))
-        return [_tried(informed.step, state, reply) for reply in replies]
+        return [tried(informed.step, state, reply) for reply in replies]
 
     def _returned(self, record: Record, answer: str) -> Value:
         return (self._known if answer in self._known else self._batch(record, [answer]))[answer]

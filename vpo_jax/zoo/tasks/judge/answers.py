@@ -62,7 +62,7 @@ class Judge(Judged, SingleTurnTask):
         super().__post_init__()
         if isinstance(self.fields, str):
             object.__setattr__(self, "fields", (self.fields,))
-        source = _Prompts(_functions=(), _parts={}) if self.task is None else self.task
+        source = _Prompts(_functions=(), _extras={}) if self.task is None else self.task
         inner = make_task(source, self._inner_options(), small=self.small)
         if not isinstance(inner, SingleTurnTask):
             raise UserError(f"Task {inner.name!r} takes turns. Use --task=judge_turns to have each of them judged.")
