@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -7,10 +8,12 @@ import pytest
 from tests.model.fused import stand_in
 from tests.support import SMALL
 from vpo_jax.cli.main import main
-from vpo_jax.hardware import agreement
+from vpo_jax.hardware import agreement, timing
 from vpo_jax.model import backends, cudnn
-from vpo_jax.model.decoder import ModelSpec
+from vpo_jax.model.architecture import Block, MixtureOfExperts
+from vpo_jax.model.decoder import ModelSpec, abstract_params
 from vpo_jax.model.mesh import make_mesh
+from vpo_jax.model.policy import Policy
 from vpo_jax.sampling import decoding
 
 
@@ -58,3 +61,12 @@ def test_a_model_that_the_machine_cannot_hold_is_refused_at_once(tmp_path, capsy
     (tmp_path / "config.json").write_text(json.dumps(sizes))
     assert main(["check", f"--model={tmp_path}"]) == 2
     assert "no accelerator" in capsys.readouterr().err
+
+
+def test_a_steps_arithmetic_counts_only_the_active_experts():
+    def flops(**sizes):
+        spec = ModelSpec(dataclasses.replace(SMALL, **sizes), make_mesh("fsdp=1"))
+        return timing._needed_flops(Policy(spec, abstract_params(spec)), 100, 8, 20)
+
+    halves = MixtureOfExperts(total=8, active=2, width=SMALL.mlp_width // 2)
+    assert flops(pattern=(Block(sparse=True),), experts=halves) == flops()

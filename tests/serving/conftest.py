@@ -46,7 +46,7 @@ def script(monkeypatch):
 
         monkeypatch.setattr("vpo_jax.serving.backend.Engine", Script)
         monkeypatch.setattr(Chat, "load", lambda *_, **__: chat)
-        monkeypatch.setattr(ModelSource, "load", lambda *_: small_policy())
+        monkeypatch.setattr(ModelSource, "load", lambda *_, **__: small_policy())
         return shown
 
     return install

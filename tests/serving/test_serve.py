@@ -299,6 +299,7 @@ def test_a_server_that_cannot_start_says_why(tmp_path, monkeypatch):
         refused("another --port", model=str(tmp_path), port=taken.getsockname()[1])
     refused("Pass --run=RUN or --model")
     refused("Pass --task", model=str(tmp_path), candidates=3)
+    refused("tiny depends on the task. Pass --task", model="tiny", port=0)
     refused("at most 65535", port=70_000)
     monkeypatch.setitem(sys.modules, "fastapi", None)
     refused("extra 'serve'", model=str(tmp_path))

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerFast
 from vpo_jax.config.settings import TrainConfig
 from vpo_jax.evaluation.stopwatch import stopwatch
 from vpo_jax.model.architecture import Architecture
-from vpo_jax.model.decoder import abstract_params
+from vpo_jax.model.decoder import abstract_params, is_expert
 from vpo_jax.model.policy import Policy, add_adapters, random_params
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.store.loading import ModelSource
@@ -108,7 +108,9 @@ def _figures(steps: list[Json], policy: Policy, prompts: int, group: int, worklo
 def _needed_flops(policy: Policy, prompt: int, group: int, reply: float) -> float:
     """The arithmetic that a prompt cannot avoid: one forward pass to sample, one forward and one backward to train."""
     shape, replies = policy.spec.architecture, group * reply
-    weights = sum(x.size for name, x in policy.params.items() if name.endswith("proj.weight"))
+    active = shape.experts.active / shape.experts.total if shape.experts else 1
+    projections = {name: x.size for name, x in policy.params.items() if name.endswith("proj.weight")}
+    weights = sum(size * (active if is_expert(name) else 1) for name, size in projections.items())
     pairs = prompt**2 / 2 + replies * (prompt + reply / 2)
     attention = 2 * pairs * shape.layers * shape.heads * shape.head_dim
     forward = 2 * (weights * (prompt + replies) + shape.vocab_size * shape.width * replies + attention)

@@ -70,6 +70,8 @@ def for_training(config: TrainConfig, shape: Architecture, devices: Devices, loa
     ]
     if not fast:
         return options[0]
+    if load.prompt_tokens + load.reply_tokens >= shape.context:
+        load = load._replace(prompt_tokens=0)  # A resumed run passes the default limit, which no prompt need reach.
     needs = [update_bytes(option, shape, devices, load) for option in options]
     if min(needs) > devices.memory:
         logging.getLogger(__name__).warning(

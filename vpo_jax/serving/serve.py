@@ -10,7 +10,7 @@ from vpo_jax.evaluation.plan import LocalModel, inherit, temperature_of
 from vpo_jax.rollouts.problems import chat_limit, reply_tokens
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.store.loading import ModelSource, takes_small_tasks
-from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.tasks.base import SingleTurnTask, Task
 from vpo_jax.tasks.registry import open_task
 
 
@@ -24,18 +24,14 @@ def serve(config: ServeConfig) -> Iterator[str]:
 
     asked, (config, _) = config.candidates, inherit(config)
     name, candidates = config.model or "", config.candidates or 1
+    small = takes_small_tasks(name)
+    task = _task(config, small, "A reply with several answers") if candidates > 1 else None
+    if task and not isinstance(task, SingleTurnTask):
+        if asked:
+            raise UserError(f"Task {task.name!r} takes one action a turn. Leave out --candidates.")
+        candidates = 1  # The run's were attempts, which are the client's to ask for.
     with endpoint.listen(config.host, config.port) as listener:
-        source, small, task = ModelSource.find(name, config.step), takes_small_tasks(name), None
-        if candidates > 1 or not source.exists:
-            if config.task is None:
-                cause = "A reply with several answers" if source.exists else f"The model {name}"
-                raise UserError(f"{cause} depends on the task. Pass --task.")
-            task = open_task(config.task, config.task_options, small=small)
-        if task and candidates > 1 and not isinstance(task, SingleTurnTask):
-            if asked:
-                raise UserError(f"Task {task.name!r} takes one action a turn. Leave out --candidates.")
-            candidates = 1  # The run's were attempts, which are the client's to ask for.
-        model = LocalModel.of(source, config)
+        model = LocalModel.of(source := ModelSource.find(name, config.step), config)
         serving = Serving(
             seed=config.seed,
             candidates=candidates,
@@ -49,7 +45,8 @@ def serve(config: ServeConfig) -> Iterator[str]:
             max_new_tokens=config.max_new_tokens or reply_tokens(candidates),
             cache_tokens=model.machine.cache_tokens,
         )
-        model = model.made_for(task, 1, config.seed) if task else model
+        if not source.exists:
+            model = model.made_for(task or _task(config, small, f"The model {name}"), 1, config.seed)
         chat = Chat.load(model.source.folder, thinking=model.thinking)
         backend = PolicyBackend(serving, sampling, model.load(), chat, task)
         with (
@@ -57,3 +54,9 @@ def serve(config: ServeConfig) -> Iterator[str]:
             backend,
         ):
             yield url
+
+
+def _task(config: ServeConfig, small: bool, subject: str) -> Task:
+    if config.task is None:
+        raise UserError(f"{subject} depends on the task. Pass --task.")
+    return open_task(config.task, config.task_options, small=small)
