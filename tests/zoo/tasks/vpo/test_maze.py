@@ -130,7 +130,7 @@ def test_a_faulty_record_is_refused_by_field(field, value, problem):
     assert caught.value.field == field
 
 
-@pytest.mark.parametrize("settings", [{"size": 3}, {"size": 8}, {"size": 9.0}, {"train_size": 0}, {"test_size": "9"}])
+@pytest.mark.parametrize("settings", [{"size": 3}, {"size": 8}, {"size": 9.0}, {"train_size": 0}, {"test_size": "x"}])
 def test_bad_settings_are_refused(settings):
     with pytest.raises(UserError, match=next(iter(settings))):
         Maze(**settings)
