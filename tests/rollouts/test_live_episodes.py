@@ -89,7 +89,7 @@ def test_an_attempt_that_kills_its_worker_has_the_floors_and_the_chat_goes_on(ch
 
 
 def test_a_stop_signal_closes_the_worlds_of_the_rollout_that_it_abandons(chat, scorer, log):
-    stop = StopRequest(lambda: "stopped")
+    stop = StopRequest()
 
     def signalled():
         stop._note(15, None)
