@@ -1,6 +1,7 @@
 """Prints docs/reference.md, from the docstrings and the flags. `make reference` writes it."""
 
 import ast
+import dataclasses
 import inspect
 import re
 import textwrap
@@ -10,13 +11,17 @@ import vpo_jax
 from vpo_jax import kernels, types
 from vpo_jax.cli import flags
 from vpo_jax.cli.commands import COMMANDS
+from vpo_jax.tasks.registry import TASKS
+
+Row = tuple[str, str, str]  # a flag's heading, spelling and help
 
 OPENING = """# Reference
 
 This page lists every command, flag and public name. `make reference` makes it from the source, so edit the docstrings
-and not this file. The names here are kept in every later release. All other modules and names are private.
+and not this file. All other modules and names are private.
 
-It has three parts: [the commands](#commands), [the Python interface](#python) and [the kernels](#kernels)."""
+It has [the commands](#commands), [the tasks' options](#task-options), [the Python interface](#python) and
+[the kernels](#kernels)."""
 # The library calls these on tasks and policies, and users have no need to.
 PLUMBING = {"Policy": "spec origin", "Task": "notices notices_on start step demonstrate signals split ask_for_several"}
 
@@ -71,18 +76,48 @@ def member_line(name: str, member: object, bound: object) -> str | None:
     return f"- `{head}`: {' '.join(first.split())}{entries}"
 
 
-def page() -> str:
-    parts = [OPENING, "## Commands"]
-    for name, command in COMMANDS.items():
-        parts += [f"### vpo {name}", command.summary]
-        for heading, entries in flags.documented(command.flags).items():
-            parts.append("\n".join([f"| {heading} | |", "|---|---|", *(f"| `{x}` | {text} |" for x, text in entries)]))
-    parts += ["## Python", prose(types).partition("\n\n")[2]]
-    names = {name: getattr(vpo_jax, name) for name in vpo_jax.__all__} | {
-        "Turn": types.Turn,
-        "Candidate": types.Candidate,
+def flag_tables(rows: list[Row]) -> Iterator[str]:
+    for heading in dict.fromkeys(heading for heading, _, _ in rows):
+        lines = (f"| `{flag}` | {text} |" for own, flag, text in rows if own == heading)
+        yield "\n".join([f"| {heading} | |", "|---|---|", *lines])
+
+
+def commands() -> Iterator[str]:
+    """A flag that means the same to several commands stands once."""
+    rows = {
+        name: [(heading, *entry) for heading, entries in flags.documented(command.flags).items() for entry in entries]
+        for name, command in COMMANDS.items()
     }
-    parts += (part for name in sorted(names, key=str.lower) for part in describe(name, names[name]))
+    takers = {row: tuple(name for name in rows if row in rows[name]) for own in rows.values() for row in own}
+    for name, command in COMMANDS.items():
+        shared = " It also takes some of the [shared flags](#shared-flags)." * any(
+            len(takers[x]) > 1 for x in rows[name]
+        )
+        yield from (f"### vpo {name}", command.summary + shared)
+        yield from flag_tables([row for row in rows[name] if len(takers[row]) == 1])
+    yield "### Shared flags"
+    for names in sorted({names for names in takers.values() if len(names) > 1}, key=lambda x: (-len(x), x)):
+        yield from flag_tables([(", ".join(names), *row[1:]) for row in takers if takers[row] == names])
+
+
+def task_options() -> Iterator[str]:
+    yield "Set these with `--task_options`, as in `size=7,squared_reward=true`. Several values are joined by `+`."
+    for name in TASKS:
+        kind, comments = vpo_jax.task_class(name), {}
+        for base in (base for base in kind.__mro__[::-1] if base.__module__.startswith("vpo_jax")):
+            comments |= re.findall(r"^    (\w+): [^#\n]*(  # .*)", inspect.getsource(base), re.MULTILINE)
+        own = [x for x in dataclasses.fields(kind) if x.init and x.name[0] != "_" and x.name != "small"]
+        values = {x.name: "" if x.default is dataclasses.MISSING else f"={x.default!r}" for x in own}
+        lines = "\n".join(option + value + comments.get(option, "") for option, value in values.items())
+        yield from [f"**{name}**", code(lines)] * bool(lines)
+
+
+def page() -> str:
+    parts = [OPENING, "## Commands", *commands(), "## Task options", *task_options()]
+    parts += ["## Python", prose(types).partition("\n\n")[2]]
+    parts += (
+        part for name in sorted(vpo_jax.__all__, key=str.lower) for part in describe(name, getattr(vpo_jax, name))
+    )
     parts += ["## Kernels", prose(kernels)]
     parts += (part for name in kernels.__all__ for part in describe(f"kernels.{name}", getattr(kernels, name)))
     return "\n\n".join(filter(None, parts))

@@ -13,6 +13,7 @@ import pytest
 import vpo_jax
 from vpo_jax import kernels
 from vpo_jax.cli.commands import COMMANDS
+from vpo_jax.cli.flags import flags_of
 from vpo_jax.methods.base import METHODS
 from vpo_jax.tasks.registry import TASKS
 from vpo_jax.zoo.studies.run import STUDIES
@@ -20,28 +21,27 @@ from vpo_jax.zoo.studies.run import STUDIES
 PACKAGE = Path(vpo_jax.__file__).parent
 LISTED = Path(__file__).with_name("public_interface.txt")
 # Users get these from the library, and do not make them.
-RECEIVED = "Episode", "Policy", "Problem", "Reply", "Rewards", "Setup", "Step", "Tokens"
+RECEIVED = "Candidate", "Episode", "Policy", "Problem", "Reply", "Rewards", "Setup", "Step", "Tokens", "Turn"
 # A part may import those on later lines.
 LAYERS = """
 cli
-hardware
-studies
-search
-serving
-run
-evaluation
+zoo
+hardware search serving
 training
+evaluation
+store
 methods
 rollouts
 sampling
 model
-tasks/builtin
 verify
 tasks
+sandbox
 data
+config
 kernels
-cache client credentials files settings user_file
-errors types
+cache client credentials files progress_bar user_file
+errors hosts types
 """
 DEPTH = {part: depth for depth, line in enumerate(LAYERS.strip().splitlines()) for part in line.split()}
 
@@ -81,7 +81,7 @@ def test_every_part_has_a_layer():
 @pytest.mark.parametrize("path", PAPERS, ids=lambda path: path.stem)
 def test_built_in_methods_use_only_public_names(path):
     for first, *rest in imports(path):
-        if first == "vpo_jax" and ".".join([first, *rest[:-1]]) not in METHODS.values():
+        if first == "vpo_jax" and ".".join([first, *rest[:-1]]) not in [*METHODS.values(), "vpo_jax.config.fields"]:
             assert rest == ["kernels"] or (len(rest) == 1 and rest[0] in vpo_jax.__all__), rest
     attributes = [x for x in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if isinstance(x, ast.Attribute)]
     assert {node.attr for node in attributes if node.attr.startswith("_")} <= {"_replace"}
@@ -137,6 +137,11 @@ def interface():
         configs = [kind for kind in command.flags if kind.__name__ in vpo_jax.__all__]
         lines += [f"vpo {name} takes each field of {kind.__name__} as a flag" for kind in configs]
         lines += fields(f"vpo {name} --", *(kind for kind in command.flags if kind not in configs))
+    lines += [
+        f"vpo train --{x}={flag.default!r}"
+        for x, flag in flags_of(vpo_jax.TrainConfig).items()
+        if "Options of" in flag.heading
+    ]
     for name in TASKS:
         lines += fields(f"task {name}: ", vpo_jax.task_class(name))
     return [*lines, *(f"method {name}" for name in METHODS), *(f"study {name}" for name in STUDIES)]
@@ -150,5 +155,5 @@ def keeps(line, released):
 def test_the_public_names_and_flags_are_those_listed():
     listed, found = LISTED.read_text(encoding="utf-8").splitlines(), set(interface())
     lost = [released for released in listed if not any(keeps(line, released) for line in found)]
-    assert not lost, "Released names are kept for good. A line may only gain optional arguments."
-    assert not found - set(listed), f"If these are to be public for good, add them to {LISTED.name}."
+    assert not lost, "A released name may break only where users gain. Give the upgrade step in CHANGELOG.md."
+    assert not found - set(listed), f"If these are to be public, add them to {LISTED.name}."

@@ -12,22 +12,26 @@ from pathlib import Path
 import pytest
 
 import vpo_jax
-from tests.support import plan_of
+from tests.support import metrics_of, plan_of
 from vpo_jax.cli import flags
 from vpo_jax.cli.commands import COMMANDS
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.zoo.studies.run import find_study
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def pages_with(language):
-    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)], ids=lambda x: x.stem)
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def pages_with(language, but=None):
+    return pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, language) and x.stem != but], ids=name_of)
 
 
 @pytest.fixture
@@ -80,7 +84,7 @@ def short_run(maze_run, tmp_path_factory):
     return vpo_jax.train(vpo_jax.TrainConfig(**settings, out=tmp_path_factory.mktemp("docs") / "run"))
 
 
-@pages_with("python")
+@pages_with("python", but="recipes")
 def test_python_runs(page, checkout, short_run, maze_run, monkeypatch, request):
     def shrink(name, small):
         real = getattr(vpo_jax, name)
@@ -98,13 +102,32 @@ def test_python_runs(page, checkout, short_run, maze_run, monkeypatch, request):
             server = vpo_jax.serve(vpo_jax.ServeConfig(run="runs/vpo", port=0, mesh="fsdp=1"))
             block = block.replace("http://127.0.0.1:8000/v1", server.__enter__())
             request.addfinalizer(lambda server=server: server.__exit__(None, None, None))
-        for module in re.findall(r"^(?:import|from) (torch|trl)\b", block, re.MULTILINE):
-            pytest.importorskip(module)
-        exec(compile(block, page.name, "exec"), names)
+        if all(map(importlib.util.find_spec, re.findall(r"^(?:import|from) (torch|trl)\b", block, re.MULTILINE))):
+            exec(compile(block, page.name, "exec"), names)
     assert "vpo_jax" in names or "kernels" in names
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("recipe", range(5))
+def test_a_recipe_is_short_and_trains_and_resumes_as_if_it_had_not_stopped(recipe, maze_run, tmp_path, monkeypatch):
+    code = blocks(ROOT / "docs" / "recipes.md", "python")[recipe]
+    assert len(code.splitlines()) < 25
+    real, small = vpo_jax.TrainConfig, {x: maze_run[x] for x in ("model", "mesh", "workers", "prompts_per_step")}
+    for out, steps in [("whole", 3), ("stopped", 2), ("stopped", 3)]:
+        own = small | {"out": tmp_path / out, "steps": steps}
+        monkeypatch.setattr(vpo_jax, "TrainConfig", lambda own=own, **given: real(**given | own), raising=False)
+        exec(code, {"__name__": "recipe"})
+    assert metrics_of(tmp_path / "stopped") == (lines := metrics_of(tmp_path / "whole"))
+    assert len(lines) == 3 and any(line["grad_norm"] > 0 for line in lines)
+
+
+def test_the_manual_is_short():
+    assert (
+        sum(len(x.read_text(encoding="utf-8").split()) for x in ROOT.glob("docs/**/*.md") if x.stem != "reference")
+        <= 25_000
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         path = page.parent / target if target else page

@@ -67,15 +67,15 @@ def test_a_stop_is_honoured_between_decode_calls_and_a_cut_evaluation_is_made_up
 
 
 def test_a_step_is_saved_before_it_is_evaluated_and_by_the_clock(config, tmp_path, monkeypatch):
-    saved, sample, now = [], vpo_jax.training.assembly.sample_candidates, [0.0]
+    saved, sample, now = [], vpo_jax.training.evaluator.sample_candidates, [0.0]
 
     def noting(*given, **options):
         saved.extend(x._folder.checkpoints.latest for x in trainers)
         return sample(*given, **options)
 
     trainers = []
-    monkeypatch.setattr("vpo_jax.training.assembly.sample_candidates", noting)
-    monkeypatch.setattr("vpo_jax.training.assembly.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr("vpo_jax.training.evaluator.sample_candidates", noting)
+    monkeypatch.setattr("vpo_jax.training.trainer.time", type("Clock", (), {"monotonic": lambda: now[0]}))
     with vpo_jax.Trainer(config(**EVALUATED | {"steps": 4, "eval_every": 9, "keep_checkpoints": 9})) as trainer:
         trainers.append(trainer)
         for _ in range(4):

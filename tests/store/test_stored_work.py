@@ -20,6 +20,7 @@ from vpo_jax import TrainConfig, UserError
 from vpo_jax.cli.main import main
 from vpo_jax.files import new_folder
 from vpo_jax.store.checkpoints import Checkpoints
+from vpo_jax.store.progress import Progress
 
 SECRET = "hunter2-0123456789"
 KEYED = """
@@ -109,7 +110,7 @@ def test_under_a_buckets_rules_only_unfinished_saves_are_cleared_away(tmp_path, 
     for name in ("3", "photos"):
         (tmp_path / name).mkdir()
     with Checkpoints(str(tmp_path), keep=1) as saved:
-        saved.save({}, {"step": 1})
+        saved.save({}, Progress(step=1), {})
     assert [path.name for path in saved.unfinished()] == ["3"] and (tmp_path / "photos").exists()
 
 

@@ -15,7 +15,11 @@ from vpo_jax import EvalConfig, TrainConfig, UserError
 from vpo_jax.model.logprobs import Softmax
 from vpo_jax.training.batching import Row
 from vpo_jax.training.learner import Learner
-from vpo_jax.training.planning import open_inputs
+from vpo_jax.training.planning import open_tasks
+
+
+def open_inputs(config):
+    return open_tasks(config)[""]
 
 
 def test_the_expected_gradient_is_that_of_the_reverse_kl():
@@ -30,9 +34,9 @@ def test_the_expected_gradient_is_that_of_the_reverse_kl():
     value, expected = jax.jit(jax.value_and_grad(reverse_kl))(small_policy())
     logprobs = np.asarray(next_token(small_policy()))[:, None]
     rows = [Row(prompt, False, np.array([i]), x, np.zeros(1), np.exp(x)) for i, x in enumerate(logprobs)]  # every draw
-    plan = plan_of(method="grpo", kl_coef=0.0, group_size=48, max_new_tokens=1, prompts_per_step=1).step
-    learner = Learner(small_policy(), Softmax(1.0, 48), plan.loss, plan.optimizer, plan.batching)
-    assert learner.consult(teacher, [rows, rows], 0.5) == {"teacher_kl": pytest.approx(float(value), rel=1e-4)}
+    plan = plan_of(method="grpo", kl_coef=0.0, group_size=48, max_new_tokens=1, prompts_per_step=1)
+    learner = Learner(small_policy(), Softmax(1.0, 48), plan.loss, plan.optimizer, plan.plan.batching, teacher, 0.5)
+    assert learner._consult(teacher, [rows, rows]) == {"teacher_kl": pytest.approx(float(value), rel=1e-4)}
     assert_trees_close(jax.tree.map(lambda x: 2 * x, learner.gradient(rows)[0]), expected.params, 1e-4)
 
 

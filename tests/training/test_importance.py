@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import assert_trees_close, plain_logprobs, repeated, small_policy
 from tests.training.test_learner import ADVANTAGES, GROUPS, rows_for, step_plan
+from vpo_jax import Advantages
 from vpo_jax.model.logprobs import Softmax
 from vpo_jax.training.batching import minibatches
 from vpo_jax.training.learner import Learner
@@ -20,7 +21,7 @@ CAP, RATE = 2.0, 0.3
 def capped(mesh="fsdp=1", **settings):
     plan = step_plan(optimizer=optax.sgd(RATE), **settings)
     loss = dataclasses.replace(plan.loss, importance_cap=CAP)
-    return Learner(small_policy(mesh), Softmax(0.9, 44), loss, plan.optimizer, plan.batching), plan.batching
+    return Learner(small_policy(mesh), Softmax(0.9, 44), loss, plan.optimizer, plan.plan.batching), plan.plan.batching
 
 
 @jax.jit
@@ -43,17 +44,17 @@ def plain_update(policy, start, sequences, mask, sampler, advantages):
 )
 def test_each_update_clips_around_the_trainer_before_the_step_and_weighs_by_its_gap_to_the_sampler(settings):
     (learner, batching), policy = capped(dual_clip=0.0, **settings), small_policy()
-    parts = minibatches(GROUPS, ADVANTAGES, batching)
-    for index, (rows, metrics) in enumerate(zip(parts, learner.train(parts, None), strict=True)):
+    parts = minibatches(GROUPS, Advantages(turns=ADVANTAGES), batching)
+    metrics, expected = learner.train(parts, 1).metrics, []
+    for index, rows in enumerate(parts):
         sequences, mask = repeated([(row.prompt, row.tokens) for row in rows], 27)
         sampler, advantages = np.zeros((2, *mask.shape), np.float32)
         sampler[mask] = np.concatenate([row.old_logprobs for row in rows])
         advantages[mask] = np.concatenate([row.advantages for row in rows])
         policy, (weight, share, outside) = plain_update(policy, small_policy(), sequences, mask, sampler, advantages)
         assert 0 < share < 1 and (outside > 0) == (index > 0)  # The cap is met, and later the clip too.
-        assert [metrics["importance_weight"], metrics["importance_capped"]] == pytest.approx(
-            [float(weight), float(share)], rel=1e-4
-        )
+        expected.append([weight, share])
+    assert [metrics["importance_weight"], metrics["importance_capped"]] == pytest.approx(np.mean(expected, 0), rel=1e-4)
     assert_trees_close(learner.policy.params, policy.params)
 
 

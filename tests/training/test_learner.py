@@ -11,7 +11,8 @@ from vpo_jax import kernels
 from vpo_jax.model.logprobs import Softmax
 from vpo_jax.model.policy import add_adapters, merge_adapters
 from vpo_jax.training import update
-from vpo_jax.training.batching import episode_rows, kept_places, minibatches, pack
+from vpo_jax.training.batching import episode_rows, kept_positions, minibatches, pack
+from vpo_jax.training.credit import as_advantages
 from vpo_jax.training.learner import Learner
 from vpo_jax.types import Episode, Feedback, Group, Reply, Turn
 
@@ -39,16 +40,16 @@ GROUPS = [Group(None, tuple(sampled(b, g) for g in range(4))) for b in range(3)]
 
 def step_plan(**settings):
     shared = {"method": "grpo", "prompts_per_step": 3, "group_size": 4, "max_new_tokens": 12, "kl_coef": 0.0}
-    return plan_of(**shared | settings).step
+    return plan_of(**shared | settings)
 
 
 def make_learner(policy=None, **settings):
     plan = step_plan(**settings)
-    return Learner(policy or small_policy(), Softmax(0.9, 44), plan.loss, plan.optimizer, plan.batching)
+    return Learner(policy or small_policy(), Softmax(0.9, 44), plan.loss, plan.optimizer, plan.plan.batching)
 
 
 def rows_for(average="token", groups=GROUPS, advantages=ADVANTAGES):
-    return minibatches(groups, advantages, step_plan(average=average).batching)[0]
+    return minibatches(groups, as_advantages(advantages), step_plan(average=average).plan.batching)[0]
 
 
 def plain_gradient(average="token", ratio="token", kl_coef=0.0, entropy_coef=0.0):
@@ -94,13 +95,13 @@ def test_merging_equal_rows_and_taking_out_padding_leave_the_gradient_as_it_is(m
     advantages[1, 1:], advantages[3] = 0.5, -1
     plan = step_plan(prompts_per_step=4, kl_coef=0.1, entropy_coef=0.2)
     results = []
-    for batching in (plan.batching, dataclasses.replace(plan.batching, compact=True)):
+    for batching in (plan.plan.batching, dataclasses.replace(plan.plan.batching, compact=True)):
         learner = Learner(small_policy(mesh), Softmax(0.9, 44), plan.loss, plan.optimizer, batching)
         learner.reference = small_policy(mesh, seed=1)
-        (rows,) = minibatches(groups, advantages, batching)
+        (rows,) = minibatches(groups, as_advantages(advantages), batching)
         results.append(learner.gradient(rows))
     shards = learner.policy.spec.mesh.shape["fsdp"]
-    assert len(rows) == 4 + 2 + 4 + 1 and all(kept_places(*x, shards) for x in pack(rows, batching, shards))
+    assert len(rows) == 4 + 2 + 4 + 1 and all(kept_positions(*x[:2], shards) for x in pack(rows, batching, shards))
     assert_trees_close(results[1][0], results[0][0])
     assert_trees_close(results[1][1], results[0][1])
 
@@ -113,19 +114,19 @@ def test_equal_replies_merge_only_under_the_same_old_logprobs_and_advantages(shi
         Episode((turn(first.context, first.reply.token_ids, first.reply.logprobs + x),), "done") for x in (0, shift)
     ]
     advantages = np.array([[1.0], [1.0 if scale == 1 else -1.0]]) * scale
-    batching = dataclasses.replace(step_plan().batching, compact=True)
-    (rows,) = minibatches([Group(None, (x,)) for x in episodes][::order], advantages[::order], batching)
+    batching = dataclasses.replace(step_plan().plan.batching, compact=True)
+    (rows,) = minibatches([Group(None, (x,)) for x in episodes][::order], as_advantages(advantages[::order]), batching)
     assert len(rows) == count and sum(row.weights.sum() for row in rows) == pytest.approx(1)
 
 
 def test_a_small_budget_splits_groups_and_loses_no_row():
-    batches = list(pack(rows_for(), step_plan(micro_batch_tokens=20).batching, 1))
+    batches = list(pack(rows_for(), step_plan(micro_batch_tokens=20).plan.batching, 1))
     assert len(batches) > 3
-    assert sum(batch.weights.sum() for batch, _ in batches) == pytest.approx(1)
+    assert sum(batch.weights.sum() for batch, _, _ in batches) == pytest.approx(1)
 
 
 def test_junk_at_masked_positions_changes_nothing():
-    learner, (batch, packed) = make_learner(), next(pack(rows_for(), step_plan().batching, 1))
+    learner, (batch, packed, _) = make_learner(), next(pack(rows_for(), step_plan().plan.batching, 1))
     masked = batch.weights == 0
     junk = batch._replace(
         old_logprobs=np.where(masked, np.inf, batch.old_logprobs), advantages=np.where(masked, np.nan, batch.advantages)
@@ -195,7 +196,7 @@ def test_turns_merge_while_each_context_extends_the_last():
         turn([1, 2, 3, 4, 5], [6], -2 * np.ones(1)),
         turn([1, 9], [7], np.ones(1)),
     )
-    merged, fresh = episode_rows(Episode(turns, "done"), np.array([0.5, -1.0, 2.0]), 0.25)
+    merged, fresh = episode_rows(Episode(turns, "done"), [np.full(2, 0.5), -np.ones(1), np.full(1, 2.0)], 0.25)
     assert (merged.tokens.tolist(), merged.weights.tolist()) == ([3, 4, 5, 6], [0.25, 0.25, 0, 0.25])
     assert (merged.advantages.tolist(), merged.old_logprobs.tolist()) == ([0.5, 0.5, 0, -1], [-1, -1, 0, -2])
     assert (fresh.prompt.tolist(), fresh.advantages.tolist()) == ([1, 9], [2.0])

@@ -7,17 +7,19 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from vpo_jax.run.mixture import apportion, open_mixture
 
 import vpo_jax
-from tests.support import metrics_of, read_lines
+from tests.support import SMALL, metrics_of, plan_of, read_lines
 from vpo_jax import EvalConfig, SearchConfig, TrainConfig, UserError
 from vpo_jax.cli import flags
 from vpo_jax.cli.main import main
 from vpo_jax.evaluation.metrics import Summary, average
 from vpo_jax.evaluation.mixture import combine, of_part
 from vpo_jax.evaluation.runs import read_runs
-from vpo_jax.training.mixture import gather_advantages
+from vpo_jax.training.advantages import Estimator
+from vpo_jax.training.mixture import apportion
+from vpo_jax.training.planning import open_tasks, plan_run
+from vpo_jax.types import Episode, Feedback, Problem, Prompting, Reply, Turn
 
 OWN = """
 import vpo_jax
@@ -93,9 +95,9 @@ def test_each_part_samples_and_estimates_as_a_run_of_its_own_would(mixed):
             trainer.advantages([vpo_jax.Group(dataclasses.replace(groups[0].problem, part="x"), groups[0].episodes)])
     parts = np.array([group.problem.part for group in groups])
     assert list(parts) == ["mazes", "walk", "mazes"] * 2 and list(rewards.dim_mask.sum(1)) == [4, 2, 4] * 2
-    assert plans["mazes"].setup.seed == config.seed != plans["walk"].setup.seed
+    assert plans["mazes"].seed == config.seed != plans["walk"].seed
     for name, part in config.parts.items():
-        own = {"seed": plans[name].setup.seed, "prompts_per_step": int((parts == name).sum()), "mixture": None}
+        own = {"seed": plans[name].seed, "prompts_per_step": int((parts == name).sum()), "mixture": None}
         with vpo_jax.Trainer(
             dataclasses.replace(config, task=part.task, task_options=part.task_options, **own)
         ) as solo:
@@ -172,7 +174,7 @@ def test_the_tiny_policy_learns_the_words_of_every_part():
 
     mixture = {word: {"task": task(word), "data": [{"prompt": "say"}]} for word in ("yes", "no")}
     with vpo_jax.Trainer(TrainConfig(mixture=mixture, method="sft", warm_start_steps=0, **MACHINE)) as trainer:
-        assert {"yes", "no"} < trainer._chat.tokenizer.get_vocab().keys()
+        assert {"yes", "no"} < trainer.policy.tokenizer.get_vocab().keys()
         assert all(x.problem.part in x.episodes[0].turns[0].reply.text for x in trainer.rollout())
 
 
@@ -227,19 +229,26 @@ def test_each_part_has_its_own_lengths_and_options_and_the_longest_pass_is_an_ep
     records = [{"puzzle": "2461.."}] * 21
     mixture = {"a": {"task": "n_queens", "data": records, "max_new_tokens": 50}, "b": {"task": "fileops", "share": 3}}
     mixture["b"]["data"] = vpo_jax.task_class("fileops")(small=True).records("test")[:4]
-    plan = open_mixture(TrainConfig(mixture=mixture, method="dapo", epochs=2, mesh="fsdp=1"))
-    assert [x.settings["overlong_tokens"] for x in plan.parts.values()] == [10, 0]
-    assert plan.settings["overlong_tokens"] is None and plan.schedule.steps == 11  # 42 records, 4 at a time
-    assert plan.step.batching.max_new_tokens == 50 > plan.step.parts["b"].sampling.max_new_tokens
+    config = TrainConfig(mixture=mixture, method="dapo", epochs=2, mesh="fsdp=1")
+    run = plan_run(config, open_tasks(config), SMALL)
+    assert [x.method.estimator.keywords["overlong_tokens"] for x in run.parts.values()] == [10, 0]
+    assert run.plan.method.method_options["overlong_tokens"] is None
+    assert run.plan.schedule.steps == 11  # 42 records, 4 at a time
+    assert run.plan.batching.max_new_tokens == 50 > run.plan.parts["b"].sampling.max_new_tokens
 
 
-def test_a_dry_run_shows_each_part(monkeypatch, capsys):
-    monkeypatch.setattr("vpo_jax.hardware.dry_run.dry_run", lambda config, _: f"{config.task} {config.max_new_tokens}")
-    assert (
-        main(["train", "--dry_run", "--mixture.a.task=math", "--mixture.b.task=code", "--mixture.b.max_new_tokens=7"])
-        == 0
+def test_a_dry_run_shows_each_part(maze_run, monkeypatch, capsys):
+    monkeypatch.setattr(
+        "vpo_jax.hardware.dry_run._table", lambda run, *_: f"{(x := run.plan.parts['']).task} {x.limits.max_new_tokens}"
     )
-    assert capsys.readouterr().out.splitlines()[1::2] == ["math None", "code 7"]
+    parts = [
+        "--mixture.a.task=maze",
+        "--mixture.a.max_new_tokens=9",
+        "--mixture.b.task=n_queens",
+        "--mixture.b.max_new_tokens=7",
+    ]
+    assert main(["train", "--dry_run", f"--model={maze_run['model']}", *parts]) == 0
+    assert capsys.readouterr().out.splitlines()[1::2] == ["maze 9", "n_queens 7"]
 
 
 @pytest.mark.parametrize(
@@ -257,8 +266,19 @@ def test_a_step_is_split_into_the_nearest_whole_numbers(shares, total, counts, w
 
 
 def test_advantages_for_turns_are_padded_to_the_longest_part():
-    parts = {"a": np.full((2, 1, 1), 1.0), "b": np.full((1, 1, 3), 2.0)}
-    assert gather_advantages(parts, {"a": [0, 2], "b": [1]})[:, 0].tolist() == [[1, 0, 0], [2, 2, 2], [1, 0, 0]]
+    def own(key, rewards):
+        return (
+            rewards.mask * 5.0 if (turns := rewards.turn_lengths.shape[-1]) == 2 else rewards.turn_lengths * 0.0 + turns
+        )
+
+    parts = {
+        name: plan_of(method=own, revisions=n, prompts_per_step=2).parts[""]
+        for name, n in [("a", 0), ("b", 2), ("c", 1)]
+    }
+    turn = Turn(np.zeros(1), Reply("", np.zeros(1), np.zeros(1), "stop"), np.zeros((1, 1)), Feedback(()))
+    problem = Problem(0, {}, Prompting(), [], np.zeros(1), None, ("x",), (1.0,), (0.0,))
+    groups = [vpo_jax.Group(dataclasses.replace(problem, part=name), (Episode((turn,), "done"),)) for name in "abca"]
+    assert Estimator(parts).advantages(groups, 1)[:, 0].tolist() == [[1, 0, 0], [3, 3, 3], [5, 5, 5], [1, 0, 0]]
 
 
 def test_the_interval_of_the_mean_over_parts_is_that_of_a_stratified_bootstrap():

@@ -216,7 +216,7 @@ def test_evaluation_starts_at_step_0_and_the_best_checkpoint_is_kept(run, tmp_pa
         summary = vpo_jax.summarize(*given, **options)
         return dataclasses.replace(summary, metrics=summary.metrics | {"mark": next(marks)})
 
-    monkeypatch.setattr("vpo_jax.training.assembly.summarize", marked)
+    monkeypatch.setattr("vpo_jax.training.evaluator.summarize", marked)
     settings = {"eval_every": 1, "eval_prompts": 4, "eval_pool": 8, "keep_checkpoints": 1, "learning_rate": 2e-2}
     run(**settings, best_metric="mark", steps=3, checkpoint_every=0)
     folder = run(**settings, best_metric="mark", steps=5, checkpoint_every=1)

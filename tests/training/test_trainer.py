@@ -6,6 +6,7 @@ import statistics
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -81,7 +82,7 @@ def test_a_method_brings_its_own_options_and_its_own_way_of_collecting(run):
     assert line["rollouts"] == 3 * 4 * 8 and line["no_gradient"] >= 2 / 3
     assert json.loads((folder / "config.json").read_text())["config"]["method_options"] == {"spare": 3}
     assert len(metrics_of(run(method=f"{OWN}:hardest", method_options={"spare": 3}))) == 2
-    with pytest.raises(UserError, match=r"method_options is \{'spare': 3\} there and \{'spare': 2\} here"):
+    with pytest.raises(UserError, match="the option spare is 3 there and 2 here"):
         run(method=f"{OWN}:hardest", method_options={"spare": 2}, steps=3)
     assert metrics_of(run(method=f"{OWN}:hardest", steps=3))[-1]["rollouts"] == 3 * 4 * 8
 
@@ -139,7 +140,7 @@ def test_a_second_rollout_takes_further_problems_for_the_same_step(config):
         groups = trainer.rollout() + trainer.rollout()
         assert len({group.problem.index for group in groups}) == 8
         for wrong in (np.ones(8), np.ones((4, 8)), np.ones((8, 8, 3)), np.ones((8, 8, 1, 1))):
-            with pytest.raises(UserError, match=r"give \[B, G\] = \(8, 8\)"):
+            with pytest.raises(UserError, match=r"Give \[B, G(, T)?\] = \(8, 8(, 1)?\)"):
                 trainer.update(groups, wrong)
         metrics = trainer.update(groups, trainer.advantages(groups))
     assert (metrics["step"], metrics["rollouts"]) == (1, 64)
@@ -148,7 +149,7 @@ def test_a_second_rollout_takes_further_problems_for_the_same_step(config):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"method": lambda key, rewards: rewards.values}, r"must return an array of shape \[B, G\] = \(4, 8\)"),
+        ({"method": lambda key, rewards: rewards.values}, r"Give \[B, G\] = \(4, 8\)"),
         (
             {"method": lambda key, rewards: np.argsort(np.array(rewards.lengths))},
             r"(?s)test_trainer.py, line.*jax.numpy",
@@ -160,9 +161,18 @@ def test_a_second_rollout_takes_further_problems_for_the_same_step(config):
         ({"method": "python:mine"}, "Pass the method again"),
         ({"method": f"{OWN}:worst_case", "method_options": {"powre": 2}}, "Did you mean 'power'"),
         ({"method": f"{OWN}:worst_case", "method_options": {"power": "high"}}, "Give a number"),
-        ({"method": f"{OWN}:my_grpo", "method_options": {"power": 2}}, "has no options"),
+        ({"method": f"{OWN}:my_grpo", "method_options": {"power": 2}}, "or option of .*my_grpo: 'power'"),
         ({"method": "vpo_pool", "method_options": {"num_weights": "0"}}, "num_weights is 0"),
-        ({"method": "vpo_pool", "method_options": {"k": 3}, "k": 2}, "Both --k and method_options"),
+        ({"learning_rat": 0.1}, "Did you mean 'learning_rate'"),
+        ({"method": "vpo", "final_alpha": 0.1}, "needs both final_alpha and alpha_steps"),
+        ({"method": lambda key, x: vpo_jax.Advantages(answers=x.lengths)}, r"Give \[B, G, M\] = \(4, 8, 1\)"),
+        ({"method": lambda key, x: vpo_jax.Advantages()}, "are empty"),
+        ({"loss": lambda x: x.logprobs * (x.advantages - x.advantages.mean())}, "how a step is split"),
+        ({"loss": lambda x: x.logprobs * (x.entropy > jnp.quantile(x.entropy[:, 0], 0.8))}, "The loss failed"),
+        ({"loss": lambda x: x.logprobs * (x.entropy > jnp.quantile(x.entropy, 0.8))}, "how a step is split"),
+        ({"loss": lambda x: x.logprobs / x.advantages.std(-1, keepdims=True)}, "on padding"),
+        ({"loss": lambda x: x.teacher_logprobs}, "Pass --teacher"),
+        ({"loss": lambda x, *, power=1: x.logprobs, "loss_options": {"powre": 2}}, "Did you mean 'power'"),
         ({"method": vpo_jax.method(lambda key, x: x, defaults={"seed": 1})}, "Unknown default of a method"),
         ({"loss": lambda tokens: tokens.logprobs.mean()}, "without a sum or a mean"),
         ({"loss": lambda tokens: tokens.ratio}, "The loss failed: AttributeError"),

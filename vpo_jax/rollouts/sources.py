@@ -83,7 +83,7 @@ class Epochs:
 
     def _next(self) -> Problem:
         epoch, position = divmod(self.state["position"], len(self._records))
-        self.state = {"position": self.state["position"] + 1}
+        self.state = self.state | {"position": self.state["position"] + 1}
         record = self._records[index := int(_shuffle(self._seed, epoch, len(self._records))[position])]
         return pose(self._task, self._chat, index, record, self._prompting(record, (self._seed, epoch, position, 1)))
 

@@ -1,4 +1,4 @@
-"""A run's folder: its lock, logs and checkpoints. docs/run-formats.md describes the files."""
+"""A run's folder: its lock, logs and checkpoints. docs/formats.md describes the files."""
 
 import contextlib
 import dataclasses

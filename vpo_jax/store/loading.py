@@ -138,7 +138,7 @@ class _Arguments(Checked):
 def load_policy(
     name_or_folder: Location, dtype: str = "float32", *, mesh: str = "", step: CheckpointStep | None = None
 ) -> Policy:
-    """Loads a model of any family in docs/models.md straight into its shards.
+    """Loads a model of any family in docs/catalogues/models.md straight into its shards.
 
     Args:
       name_or_folder: a hub name, a folder of safetensors, or a run folder.
