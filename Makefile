@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip install --quiet
 
-.PHONY: study test lint parity reference lowest h100-compiler
+.PHONY: study test quick lint parity reference lowest h100-compiler
 
 study: $(VENV)/.core
 	$(VENV)/bin/vpo study --out=runs/study
 
 test: $(VENV)/.test
 	$(VENV)/bin/pytest -q -n 2 --dist=loadfile --no-loadscope-reorder
+
+# The inner loop: some files of each package, with compiled programs kept between runs.
+quick: $(VENV)/.test
+	VPO_TEST_CACHE=$${VPO_TEST_CACHE:-$(abspath $(VENV))/cache} $(VENV)/bin/pytest -q -n 2 --dist=loadfile @tests/quick.txt
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .

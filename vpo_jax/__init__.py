@@ -4,45 +4,14 @@ The public interface is the names in `__all__`, and `vpo_jax.kernels`. Each is i
 workers and the kernels load only what they need.
 """
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
 
-_MODULES = {
-    "errors": "UserError",
-    "evaluation.candidates": "read_candidates",
-    "evaluation.diagnose": "diagnose",
-    "evaluation.metrics": "summarize",
-    "evaluation.report": "write_report",
-    "evaluation.runs": "read_metrics",
-    "methods.base": "method",
-    "methods.step": "Setup Step",
-    "model.policy": "Policy",
-    "config.evaluation": "EvalConfig SearchConfig ServeConfig",
-    "config.settings": "TrainConfig",
-    "evaluation.evaluate": "evaluate",
-    "store.loading": "export load_policy",
-    "training.train": "train",
-    "training.trainer": "Trainer",
-    "sampling.generate": "generate",
-    "search.run": "run_search",
-    "serving.serve": "serve",
-    "zoo.studies.run": "run_study",
-    "tasks.adapters.custom": "task trl_task",
-    "tasks.adapters.tools": "tool_task",
-    "tasks.base": "SingleTurnTask",
-    "zoo.tasks.judge.answers": "Judge",
-    "zoo.tasks.python_tool": "python_tool",
-    "tasks.environment": "Environment Move credit violation",
-    "tasks.live": "LiveEnvironment",
-    "tasks.registry": "task_class",
-    "types": "Advantages Attempt Candidate Episode Group Problem Prompting Record Reply Review Rewards Tokens Turn",
-    "verify.callback": "host_callback",
-}
-_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
-
-if TYPE_CHECKING:  # Editors and type checkers read the same names here.
+if TYPE_CHECKING:  # Editors and type checkers read the names here, and so does `__getattr__`.
     from vpo_jax import kernels as kernels
     from vpo_jax.config.evaluation import (
         EvalConfig as EvalConfig,
@@ -97,6 +66,8 @@ if TYPE_CHECKING:  # Editors and type checkers read the same names here.
     from vpo_jax.zoo.tasks.judge.answers import Judge as Judge
     from vpo_jax.zoo.tasks.python_tool import python_tool as python_tool
 else:
+    _IMPORTS = [x for x in ast.walk(ast.parse(Path(__file__).read_bytes())) if isinstance(x, ast.ImportFrom)]
+    _HOMES = {x.name: line.module for line in _IMPORTS for x in line.names if line.module.startswith("vpo_jax.")}
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:
@@ -104,7 +75,7 @@ else:
             return importlib.import_module("vpo_jax.kernels")
         if name not in _HOMES:
             raise AttributeError(f"module 'vpo_jax' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"vpo_jax.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
     def __dir__() -> list[str]:
         return [*__all__, "kernels"]

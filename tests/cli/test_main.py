@@ -9,7 +9,7 @@ from vpo_jax import EvalConfig, TrainConfig
 from vpo_jax.cli import flags
 from vpo_jax.cli.commands import COMMANDS
 from vpo_jax.cli.main import main
-from vpo_jax.config.fields import defaults_of, help_of
+from vpo_jax.config.fields import defaults_of
 from vpo_jax.methods.base import METHODS
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
@@ -79,7 +79,7 @@ def test_flags_become_the_config():
     assert flags.parse("train", [TrainConfig], line.split()) == ([config], [])
 
 
-def test_help_lists_the_methods_and_loads_no_jax(vpo):
+def test_help_lists_the_methods_and_that_of_eval_loads_no_jax(vpo):
     assert set(METHODS) <= set(vpo("train --help").split())
     assert set(STUDIES) <= set(vpo("study --help").split())
     assert set(COMMANDS) <= set(vpo("--help").split())
@@ -131,9 +131,9 @@ def test_train_eval_diagnose_report_and_export(vpo, maze_run, tmp_path):
 
 def test_every_flag_has_help_in_whole_sentences():
     for config in {config for command in COMMANDS.values() for config in command.flags}:
-        found = help_of(config)
-        assert found.keys() == defaults_of(config).keys()
-        assert all(text.endswith(".") or "one of these:" in text for _, text in found.values())
+        found = flags.flags_of(config)
+        assert found.keys() >= defaults_of(config).keys()
+        assert all(x.help.endswith(".") or "one of these:" in x.help for x in found.values())
 
 
 def test_flags_take_lists_steps_and_options():

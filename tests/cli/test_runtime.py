@@ -1,5 +1,6 @@
 """What a command's set-up hands to JAX and XLA, on machines whose GPUs only a stand-in for `nvidia-smi` lists."""
 
+import dataclasses
 import json
 import os
 import socket
@@ -13,6 +14,7 @@ import pytest
 from tests.support import SMALL
 from vpo_jax import TrainConfig, UserError
 from vpo_jax.model import gpus, machine
+from vpo_jax.model.devices import Devices
 
 pytestmark = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="the stand-ins would meet a real plug-in")
 START = """
@@ -29,6 +31,8 @@ print(json.dumps({
     "cached": compilation_cache.is_cache_used(jax.devices()[0].client),
 }))
 """
+
+WIDE = dataclasses.replace(SMALL, width=4096)
 
 
 def gpu_machine(folder, *cards):
@@ -95,11 +99,11 @@ def test_xla_gets_no_path_under_a_cache_in_a_bucket(tmp_path):
 
 
 def test_a_model_does_not_fall_back_to_the_cpu_beside_a_gpu(tmp_path, monkeypatch, caplog):
-    def fit(shape=SMALL, platforms=None):
+    def fit(shape=WIDE, platforms=None):
         before = jax.config.values["jax_platforms"]
         jax.config.update("jax_platforms", platforms)
         try:
-            machine.fit_training(TrainConfig(), shape, devices)
+            machine.for_training(TrainConfig(), shape, Devices.of(devices), machine.Load(), 2048)
         finally:
             jax.config.update("jax_platforms", before)
 
@@ -109,7 +113,7 @@ def test_a_model_does_not_fall_back_to_the_cpu_beside_a_gpu(tmp_path, monkeypatc
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match=r"driver 535\.1, but JAX runs on the CPU.*JAX_PLATFORMS=cpu"):
         fit()
-    fit(shape=None)  # the tiny policy
+    fit(shape=SMALL)  # as small as the tiny policy
     fit(platforms="cpu")
     with monkeypatch.context() as hidden:
         hidden.setenv("CUDA_VISIBLE_DEVICES", "")

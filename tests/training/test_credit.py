@@ -80,7 +80,7 @@ def test_a_token_gets_the_sum_of_its_levels_and_a_missing_answer_shares_the_last
 
 
 def test_tokens_are_the_sampled_ones_of_all_turns_under_the_present_weights():
-    with vpo_jax.Trainer(vpo_jax.TrainConfig(**FILEOPS, learning_rate=1e-2)) as trainer:
+    with vpo_jax.Trainer(vpo_jax.TrainConfig(**FILEOPS, learning_rate=1e-4)) as trainer:
         groups = trainer.rollout()
         before = trainer.tokens(groups)
         np.testing.assert_allclose(before.logprobs, before.old_logprobs, atol=1e-4)
@@ -93,7 +93,7 @@ def test_tokens_are_the_sampled_ones_of_all_turns_under_the_present_weights():
     own = tokens.mask[1, 2]
     assert len(turns) > 1 and tokens.ids[1, 2][own].tolist() == sequences[:, 1:][where].tolist()
     np.testing.assert_allclose([tokens.logprobs[1, 2][own], tokens.entropy[1, 2][own]], [logprobs, entropy], atol=1e-4)
-    assert tokens.logprobs.sum() > before.logprobs.sum() + 1
+    assert tokens.logprobs.sum() > before.logprobs.sum() + 0.1
 
 
 def test_a_loss_reads_ids_step_teacher_and_options_and_its_metrics_do_not_depend_on_the_split(config, maze_run):

@@ -156,13 +156,14 @@ def test_diagnose_takes_each_part_and_search_one(mixed, capsys):
 def test_stored_settings_make_the_same_run_and_others_are_named(mixed):
     config, run = mixed
     stored = json.loads((run / "config.json").read_text())["config"]
-    assert json.loads(json.dumps(open_mixture(TrainConfig(**stored)).settings)) == stored
+    with vpo_jax.Trainer(TrainConfig(**stored)) as trainer:
+        assert json.loads(json.dumps(trainer._plan.settings())) == stored
     mazes, walk = config.mixture.values()
     for mixture, message in [
         ({"mazes": {"share": 3}, "walk": walk}, "mixture.mazes.share is 2 there and 3 here"),
         ({"walk": walk, "mazes": mazes}, "mixture is"),
         ({"mazes": mazes, "walk": walk | {"data": [{"maze": "S"}]}}, "content of its mixture.walk.data"),
-        (None, "mixture is"),
+        ({}, "mixture is"),
     ]:
         with pytest.raises(UserError, match=message):
             vpo_jax.train(dataclasses.replace(config, mixture=mixture, eval_every=0))
@@ -191,7 +192,7 @@ def test_flags_give_the_parts_and_later_ones_win():
     a, b = config.parts.values()
     assert (a.task, a.task_options, a.data) == ("maze", {"size": "7", "test_size": "2"}, "a,b.jsonl")
     assert (a.share, a.max_new_tokens, b.share, b.max_new_tokens, b.task_options) == (1, 9, 0.5, 20, None)
-    assert not parse("--mixture.a.task=maze --mixture=").parts
+    assert not parse("--mixture.a.task=maze --mixture=").mixture
 
 
 @pytest.mark.parametrize(
@@ -200,7 +201,7 @@ def test_flags_give_the_parts_and_later_ones_win():
         ("train --mixture=maze=2,math=1", "--mixture.math.task=math"),
         ("train --mixture.maze=2", "Write --mixture.NAME.FLAG"),
         ("train --mixture.a.shares=2", "Did you mean 'share'?"),
-        ("train --mixture.a.share=-1", "In the part 'a': share is -1"),
+        ("train --mixture.a.share=-1", "mixture.a.share is -1"),
         ("train --mixture.a.share=0", "Every part of the mixture has a share of 0"),
         ("train --mixture.a/b.task=maze", "cannot be 'a/b'"),
         ("train --mixture.eval.task=maze", "cannot be 'eval'"),

@@ -35,7 +35,9 @@ def flags_of(config: type) -> dict[str, Flag]:
         functions = [function for name in METHODS for function in find_method(name).functions]
         options = options_in(functions)
         found |= {name: Flag(*options[name], *text) for name, text in help_of(*functions).items()}
-        found["method"] = found["method"]._replace(help=f"{found['method'].help} Those built in: {' '.join(METHODS)}")
+        found["method"] = found["method"]._replace(
+            help=f"{found['method'].help} The name is one of these: {' '.join(METHODS)}"
+        )
     return found
 
 

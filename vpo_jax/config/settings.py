@@ -277,8 +277,6 @@ class TrainConfig(Settings):
             raise UserError(
                 f"--out must be a folder, since logs are appended to. Pass --checkpoint_dir={self.out} too."
             )
-        if not self.out and (self.checkpoint_dir or "wandb" in self.log_to):
-            raise UserError("Checkpoints and Weights & Biases need the run's folder. Pass --out=runs/NAME.")
         if not self.parts:
             raise UserError("Every part of the mixture has a share of 0. Give one of them more.")
 

@@ -46,7 +46,7 @@ def with_stored_settings(config: TrainConfig, description: Record, devices: Devi
     values["method_options"] = _options("method", find_method(values["method"]).options, stored, given)
     if stored["loss_options"]:
         values["loss_options"] = _options("loss", options_in([user_file.load(values["loss"], "loss")]), stored, given)
-    if not (parts := stored["mixture"]):
+    if not (parts := stored["mixture"]) or not values["mixture"]:
         return dataclasses.replace(config, **values | _of_a_part(values, stored, values["eval_every"]))
     asked = config.mixture or {name: {} for name in parts}
     values["mixture"] = {}

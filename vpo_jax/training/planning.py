@@ -79,6 +79,8 @@ class Run:
 def open_tasks(config: TrainConfig) -> dict[str, OpenTask]:
     """Each part's task and records."""
     method, tasks = find_method(config.method), {}
+    if not config.out and (config.checkpoint_dir or "wandb" in config.log_to):
+        raise UserError("Checkpoints and Weights & Biases need the run's folder. Pass --out=runs/NAME.")
     if config.table is not None:
         if not method.supervised:
             raise UserError("A table holds demonstrations, which only sft learns from. Pass --method=sft.")
