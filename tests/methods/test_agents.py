@@ -58,4 +58,4 @@ def test_a_growing_chat_on_two_hosts_equals_one_host(tmp_path):
     for process in on_two_hosts("train", *flags, f"--out={tmp_path / 'two'}"):
         finish(process)
     assert metrics_of(tmp_path / "two") == nearly(one)
-    assert os.listdir(tmp_path / "two" / "checkpoints") == ["1"]
+    assert sorted(os.listdir(tmp_path / "two" / "checkpoints")) == ["1", "starting_model"]
