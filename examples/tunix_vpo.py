@@ -1,7 +1,8 @@
 """VPO's pool advantages inside Tunix's GRPO learner, on a small random model.
 
 Tunix passes one number for each completion from its reward functions to its estimator. So the reward function turns the
-reward vectors into advantages, and the estimator hands them on. It needs `google-tunix`; see docs/kernels.md.
+reward vectors into advantages, and the estimator hands them on. What Tunix logs as rewards are then the advantages.
+On Python 3.12, run `pip install google-tunix==0.1.8 chex` and `pip install --no-deps .`, and then this file.
 """
 
 import jax

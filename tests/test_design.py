@@ -40,7 +40,7 @@ sandbox
 data
 config
 kernels
-cache client credentials files progress_bar user_file
+client credentials files progress_bar user_file
 errors hosts types
 """
 DEPTH = {part: depth for depth, line in enumerate(LAYERS.strip().splitlines()) for part in line.split()}

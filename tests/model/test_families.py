@@ -174,16 +174,19 @@ def test_experts_load_from_joint_tensors_as_from_their_own(made, tmp_path):
     assert_trees_close(vpo_jax.load_policy(tmp_path, mesh="fsdp=2,tp=2").params, made("qwen3_5_moe").ours.params, 0)
 
 
-def test_the_tensor_names_of_published_gemmas_load_and_a_head_that_is_tied_away_is_named(made, tmp_path, caplog):
+def test_the_tensor_names_of_published_gemmas_load_and_a_head_that_is_tied_away_is_refused(made, tmp_path):
+    def load(head_scale):
+        text["lm_head.weight"] = head_scale * text["model.embed_tokens.weight"]
+        tensors = {f"language_model.{name}": x for name, x in text.items()}
+        safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+        return vpo_jax.load_policy(tmp_path, mesh="fsdp=1")
+
     checkpoints.make(tmp_path, "gemma3")
     vpo_jax.export(made("gemma3").ours, tmp_path / "text")
     text = safetensors.numpy.load_file(tmp_path / "text/model.safetensors")
-    text["lm_head.weight"] = 2 * text["model.embed_tokens.weight"]
-    safetensors.numpy.save_file(
-        {f"language_model.{name}": x for name, x in text.items()}, tmp_path / "model.safetensors"
-    )
-    assert_trees_close(vpo_jax.load_policy(tmp_path, mesh="fsdp=1").params, made("gemma3").ours.params, 0)
-    assert "set tie_word_embeddings to false" in caplog.text
+    assert_trees_close(load(1).params, made("gemma3").ours.params, 0)
+    with pytest.raises(vpo_jax.UserError, match="set tie_word_embeddings to false"):
+        load(2)
 
 
 @pytest.mark.parametrize(

@@ -192,7 +192,7 @@ def test_a_mistaken_class_attribute_is_refused(body, message):
 
 
 def test_bad_settings_and_several_candidates_are_refused():
-    with pytest.raises(UserError, match="'script_noise' is 1.5. Make it at most 1"):
+    with pytest.raises(UserError, match=r"'script_noise' is 1\.5\. Make it at most 1"):
         make_task(Walk, {"script_noise": "1.5"})
     with pytest.raises(UserError, match="one action a turn"):
         Walk().start({}, Prompting(candidates=3))

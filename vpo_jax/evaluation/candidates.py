@@ -20,11 +20,11 @@ from typing import TypeVar
 import numpy as np
 
 from vpo_jax.data.fields import convert, field
+from vpo_jax.data.rows import read_rows
 from vpo_jax.errors import FieldError, UserError
 from vpo_jax.evaluation.transcript import Passages, marked_answer, transcript
 from vpo_jax.files import write_lines
 from vpo_jax.store.migrations import implied_signals
-from vpo_jax.tasks.records import read_rows
 from vpo_jax.types import Json, Record, Value
 
 FORMAT = 1

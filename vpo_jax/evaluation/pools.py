@@ -116,7 +116,6 @@ def rows_of(task: Task, group: Group, token_seconds: float) -> list[CandidateRow
                 candidate=position,
                 text=candidate.text,
                 rewards=rewards,
-                signals=tuple(name for name in problem.signals if name not in problem.objectives),
                 score=float(np.dot(list(weights.values()), [rewards[name] for name in weights])),
                 solved=candidate.solved,
                 parsed=candidate.answer is not None,

@@ -56,7 +56,7 @@ def find_model(name: str, *, weights: bool) -> Path:
         ) from error
 
 
-def read_weights(folder: Path, spec: ModelSpec, dtype: str) -> Policy:
+def read_weights(folder: Path, spec: ModelSpec, dtype: str, *, check_tie: bool = True) -> Policy:
     """Loads the weights as `dtype`. Each process reads only the slices that its devices hold."""
     if axes := undivided_axes(spec):
         sizes = ", ".join(f"{axis}={spec.architecture.axes[axis][0]}" for axis in axes)
@@ -69,7 +69,7 @@ def read_weights(folder: Path, spec: ModelSpec, dtype: str) -> Policy:
                 raise UserError(f"{folder} lacks the tensor {tensor}. Download or export the model again.")
             if (found := tuple(tensors[tensor].get_shape())) != shape:
                 raise UserError(f"{folder}: {tensor} has shape {found}, but config.json implies {shape}.")
-        if spec.architecture.tied and "lm_head.weight" in tensors:
+        if check_tie and spec.architecture.tied and "lm_head.weight" in tensors:
             _check_tie(folder, tensors)
 
         def read(name: str, index: tuple[slice, ...]) -> np.ndarray:

@@ -8,7 +8,7 @@ from vpo_jax.data.messages import with_request
 from vpo_jax.errors import UserError
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.tasks.attempts import open_chat
-from vpo_jax.tasks.base import SingleTurnTask, Task, objectives_of as objectives_of
+from vpo_jax.tasks.base import SingleTurnTask, Task, objectives_of
 from vpo_jax.tasks.calls import CALL_FORMAT
 from vpo_jax.tasks.environment import Environment
 from vpo_jax.types import Message, Problem, Prompting, Record

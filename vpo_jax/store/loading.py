@@ -103,7 +103,9 @@ class ModelSource:
                     if checksum is None or fingerprint(policy) == checksum:
                         break
         else:
-            policy = hugging_face.read_weights(hugging_face.find_model(self.name, weights=True), spec, dtype)
+            # A run that has a checksum of these weights has trained with their head tied, and must go on so.
+            folder = hugging_face.find_model(self.name, weights=True)
+            policy = hugging_face.read_weights(folder, spec, dtype, check_tie=checksum is None)
         for name in not_finite(policy):
             raise UserError(
                 f"The weight {name} of {self.name} holds NaN or infinity. Download or export the model again, or take "

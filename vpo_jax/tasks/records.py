@@ -13,8 +13,6 @@ from vpo_jax.errors import UserError
 from vpo_jax.tasks.base import Task
 from vpo_jax.types import Record, Split
 
-__all__ = ["open_records", "read_records", "read_rows", "shuffled"]
-
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = {*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".gz", ".txt", ".xlsx", ".arrow", ".zip"}
 

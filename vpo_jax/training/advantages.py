@@ -10,8 +10,7 @@ import numpy as np
 from vpo_jax.methods.base import Method
 from vpo_jax.methods.step import Setup
 from vpo_jax.rollouts.attempts import attempts_of
-from vpo_jax.rollouts.problems import objectives_of
-from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.tasks.base import SingleTurnTask, objectives_of
 from vpo_jax.training.credit import arrays_of, as_advantages, check_shapes
 from vpo_jax.training.mixture import positions_of
 from vpo_jax.training.planning import Part

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 
 from vpo_jax import hosts
 from vpo_jax.config.settings import TrainConfig, flag_of
@@ -71,10 +72,10 @@ def open_run(config: TrainConfig) -> Components:
     plan, estimator, teacher = run.plan, Estimator(run.parts), find_teacher(run)
     estimator.check()
     description = _describe(run, config)
+    if (out := plan.output.out) and plan.schedule.eval_every:
+        hosts.on_first_host(lambda: [check_folder(Path(out, "eval", name).expanduser()) for name in run.parts])
     with contextlib.ExitStack() as stack:
-        folder = RunFolder(description, config, stack) if plan.output.out else None
-        if folder and plan.schedule.eval_every:
-            hosts.on_first_host(lambda: [check_folder(folder.path / "eval" / name) for name in run.parts])
+        folder = RunFolder(description, config, stack) if out else None
         lessons = {name: Lesson(x.setup.task, x.setup.records, x.setup.candidates) for name, x in run.parts.items()}
         source = (folder and folder.starting("model", source)) or source
         source = source.made_for(lessons, plan.seed, plan.model.warm_start_steps)

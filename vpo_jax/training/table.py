@@ -15,7 +15,7 @@ from vpo_jax.data.held_out import is_training_data
 from vpo_jax.errors import UserError, check_choice
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt, problem_checksum, read_candidates
 from vpo_jax.evaluation.metrics import objective_matrix
-from vpo_jax.evaluation.task_options import inherited_options
+from vpo_jax.evaluation.plan import inherited_options
 from vpo_jax.files import read_json
 from vpo_jax.store.resume import stored_run
 from vpo_jax.tasks.base import SingleTurnTask, Task

@@ -16,11 +16,10 @@ import jax
 import numpy as np
 import tokenizers
 
-from vpo_jax.cache import cache_folder
 from vpo_jax.config.settings import PartConfig, TrainConfig
 from vpo_jax.data.messages import Demonstration
 from vpo_jax.errors import naming
-from vpo_jax.files import FolderTakenError, new_folder, write_json
+from vpo_jax.files import FolderTakenError, cache_folder, new_folder, write_json
 from vpo_jax.model import hugging_face
 from vpo_jax.model.architecture import Architecture, read_architecture
 from vpo_jax.model.decoder import abstract_params

@@ -12,7 +12,7 @@ from vpo_jax.evaluation.audit import findings
 from vpo_jax.evaluation.audit.cheap import KINDS
 from vpo_jax.evaluation.audit.findings import Finding
 from vpo_jax.evaluation.audit.trials import Outcome, run_trials
-from vpo_jax.evaluation.text_table import text_table
+from vpo_jax.evaluation.transcript import text_table
 from vpo_jax.tasks.base import Task
 from vpo_jax.types import Record
 

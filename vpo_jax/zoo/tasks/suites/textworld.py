@@ -13,10 +13,10 @@ from typing import ClassVar, NamedTuple
 
 import filelock
 
-from vpo_jax.cache import cache_folder
 from vpo_jax.config.fields import Count
 from vpo_jax.data.fields import field, has_field
 from vpo_jax.errors import FieldError, UserError, import_extra, warn_once
+from vpo_jax.files import cache_folder
 from vpo_jax.tasks.environment import Move
 from vpo_jax.types import Record, Value
 from vpo_jax.zoo.tasks.suites.common import Games, OwnRandom, SeededGame

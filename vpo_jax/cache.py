@@ -1,1 +1,0 @@
-from vpo_jax.files import cache_folder as cache_folder
