@@ -107,7 +107,7 @@ def task_options() -> Iterator[str]:
         for base in (base for base in kind.__mro__[::-1] if base.__module__.startswith("vpo_jax")):
             comments |= re.findall(r"^    (\w+): [^#\n]*(  # .*)", inspect.getsource(base), re.MULTILINE)
         own = [x for x in dataclasses.fields(kind) if x.init and x.name[0] != "_" and x.name != "small"]
-        values = {x.name: "" if x.default is dataclasses.MISSING else f"={x.default!r}" for x in own}
+        values = {x.name: "" if x.default is dataclasses.MISSING else f" = {x.default!r}" for x in own}
         lines = "\n".join(option + value + comments.get(option, "") for option, value in values.items())
         yield from [f"**{name}**", code(lines)] * bool(lines)
 

@@ -26,7 +26,8 @@ RECEIVED = "Candidate", "Episode", "Policy", "Problem", "Reply", "Rewards", "Set
 LAYERS = """
 cli
 zoo
-hardware search serving
+hardware search
+serving
 training
 evaluation
 store

@@ -68,8 +68,9 @@ def test_importing_the_kernels_loads_no_heavy_library():
 
 
 def test_the_manual_names_every_kernel_and_its_first_example_runs():
-    manual = (ROOT / "docs/kernels.md").read_text(encoding="utf-8")
-    assert all(f"`{name}(" in manual for name in kernels.__all__)
+    reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    assert all(f"### kernels.{name}\n" in reference for name in kernels.__all__)
+    manual = (ROOT / "docs/guides/extend.md").read_text(encoding="utf-8").partition("## The kernels")[2]
     names = {}
     exec(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[0], names)
     assert names["advantages"].argmax() == 0

@@ -1,6 +1,7 @@
 """The collector on a live environment, with a sampler that says what each test tells it to."""
 
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from vpo_jax.config.plan import Limits
 from vpo_jax.rollouts.collector import Collector
 from vpo_jax.rollouts.problems import pose
 from vpo_jax.rollouts.scorer import PoolScorer
-from vpo_jax.training.signals import StoppableScorer, Stopped, StopRequest
+from vpo_jax.training.signals import Stopped, StopRequest
 from vpo_jax.types import Prompting, Reply
 
 # ruff: noqa: F811
@@ -96,7 +97,8 @@ def test_a_stop_signal_closes_the_worlds_of_the_rollout_that_it_abandons(chat, s
         return "1"
 
     with pytest.raises(Stopped):
-        play(chat, StoppableScorer(scorer, stop), posed(chat, log), ["1", signalled], ["1", "1"])
+        stoppable = types.SimpleNamespace(score=lambda batches: stop.between(scorer.score(batches)))
+        play(chat, stoppable, posed(chat, log), ["1", signalled], ["1", "1"])
     wait_until(lambda: log.closed(2))
 
 

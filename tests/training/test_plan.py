@@ -36,6 +36,19 @@ def test_a_plan_is_plain_data_and_its_settings_give_it_again(mixture):
     assert plan(vpo_jax.TrainConfig(**json.loads(json.dumps(first.settings())))) == first
 
 
+def test_a_config_knows_what_it_was_given_also_after_replace():
+    config = dataclasses.replace(vpo_jax.TrainConfig(task="maze", seed=0, steps=None, token_budget=None), k=3)
+    assert config.given == {"task": "maze", "seed": 0, "token_budget": None, "method_options": {"k": 3}}
+
+
+def test_a_secret_is_on_record_as_hidden_only_if_it_was_given():
+    def own(key, rewards, *, api_key="abc"):
+        return rewards.lengths
+
+    found = [plan_of(method=own, **given).plan.method.method_options for given in ({}, {"api_key": "def"})]
+    assert found == [{}, {"api_key": "(hidden)"}]
+
+
 def test_a_default_that_depends_on_the_machine_is_none():
     config = vpo_jax.TrainConfig()
     assert [config.dtype, config.remat, config.attention, config.cache_tokens, config.mesh] == [None] * 5

@@ -171,6 +171,8 @@ def test_a_second_rollout_takes_further_problems_for_the_same_step(config):
         ({"loss": lambda x: x.logprobs * (x.entropy > jnp.quantile(x.entropy[:, 0], 0.8))}, "The loss failed"),
         ({"loss": lambda x: x.logprobs * (x.entropy > jnp.quantile(x.entropy, 0.8))}, "how a step is split"),
         ({"loss": lambda x: x.logprobs / x.advantages.std(-1, keepdims=True)}, "on padding"),
+        ({"loss": lambda x: (x.logprobs, {"mean": x.entropy.mean()})}, "or a metric"),
+        ({"loss": lambda x: x.logprobs - (x.step > 5) * x.logprobs.mean()}, "on padding"),
         ({"loss": lambda x: x.teacher_logprobs}, "Pass --teacher"),
         ({"loss": lambda x, *, power=1: x.logprobs, "loss_options": {"powre": 2}}, "Did you mean 'power'"),
         ({"method": vpo_jax.method(lambda key, x: x, defaults={"seed": 1})}, "Unknown default of a method"),

@@ -12,7 +12,7 @@ import vpo_jax
 from vpo_jax.cli import runtime
 from vpo_jax.cli.runtime import Hosts
 from vpo_jax.config.evaluation import CheckConfig, EvalConfig, SearchConfig, ServeConfig
-from vpo_jax.config.fields import CheckpointStep, Dtype, Options
+from vpo_jax.config.fields import Checked, CheckpointStep, Count, Dtype, Options, Seed
 from vpo_jax.config.settings import TrainConfig
 from vpo_jax.errors import UserError
 
@@ -110,7 +110,7 @@ def _serve(config: ServeConfig) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Score:
+class _Score(Checked):
     """Flags.
 
     What to run:
@@ -126,7 +126,7 @@ class _Score:
     task_options: Options | None = None
     data: str | None = None
     completions: str = ""
-    concurrency: int | None = None
+    concurrency: Count | None = None
 
 
 def _score(flags: _Score) -> None:
@@ -142,7 +142,7 @@ def _score(flags: _Score) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Audit:
+class _Audit(Checked):
     """Flags.
 
     What to run:
@@ -158,9 +158,9 @@ class _Audit:
     task: str = ""
     task_options: Options | None = None
     data: str | None = None
-    prompts: int = 32
-    seed: int = 0
-    workers: int | None = None
+    prompts: Count = 32
+    seed: Seed = 0
+    workers: Count | None = None
     json: bool = False
 
 
@@ -170,8 +170,6 @@ def _audit(flags: _Audit) -> None:
     from vpo_jax.tasks.registry import open_task
 
     _need(flags, "task")
-    if flags.prompts < 1:
-        raise UserError(f"--prompts is {flags.prompts}. Give 1 or more.")
     task = open_task(flags.task, flags.task_options)
     records = open_records(task, flags.data, "train")
     found = audit(task, records, prompts=flags.prompts, seed=flags.seed, workers=flags.workers)

@@ -101,7 +101,8 @@ def flag_of(part: str, name: str) -> str:
 class TrainConfig(Settings):
     """A training run. None stands for a default that depends on the task, the method or the model.
 
-    If `out` holds a run, each setting that is left out is that run's.
+    If `out` holds a run, each setting that is left out is that run's. `dataclasses.replace` with a default's own value
+    changes nothing, so that setting stays left out.
 
     What to run:
       method: How rewards become advantages: a built-in method's name, or path/to/file.py:name for your own.
@@ -333,10 +334,16 @@ def _with_short_options(init: Callable[..., None]) -> Callable[..., None]:
         defaults = defaults_of(TrainConfig)
         if options := {name: given.pop(name) for name in [*given] if name not in defaults}:
             given["method_options"] = {**(given.get("method_options") or {}), **options}
-        left_out = [x for x in defaults if given.get(x) is None or (x in _left_out and given[x] is defaults[x])]
+        # None stands for a default, but for these two, which a resumed run can drop that way.
+        stated = {x: v for x, v in given.items() if v is not None or x in ("token_budget", "best_metric")}
+        left_out = [x for x, usual in defaults.items() if x not in stated or (x in _left_out and _is(stated[x], usual))]
         init(self, **given, _left_out=tuple(left_out))
 
     return taking
+
+
+def _is(value: object, default: object) -> bool:
+    return value is default or (isinstance(value, str | int | float | tuple) and value == default)
 
 
 if not TYPE_CHECKING:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -51,6 +51,8 @@ class Collector:
     sampler: Sampler
     scorer: Scorer
     limits: Limits
+    # What the sampler and the scorer yield goes through this, which may raise to stop between two decode calls.
+    between: Callable[[Iterable[Value]], Iterable[Value]] = iter
     trainer_state: Record | None = None  # in training, for TRL's reward functions
 
     def sample(self, problems: Sequence[Problem], size: int, keys: Sequence[Key]) -> list[Group]:
@@ -73,7 +75,7 @@ class Collector:
 
         with _leases_of(plays):
             self.sampler.submit([request(row) for row in range(len(plays))])
-            while played := self._play(plays, self.sampler.results(), size):
+            while played := self._play(plays, self.between(self.sampler.results()), size):
                 self.sampler.submit([request(row) for row in played if not plays[row].stop])
         return _groups(self.task, plays, size, scripted=False)
 
@@ -109,7 +111,7 @@ class Collector:
             return {row: script(self.task, play.problem.index, play.state, rng) for row, play in going.items()}
         jobs = [Job(row, x.state, "", 1, 1, x.lease, (self.task, rng.getrandbits(64))) for row, x in going.items()]
         texts = {}
-        for row, outcome in sorted(item for batch in self.scorer.score([jobs]) for item in batch.items()):
+        for row, outcome in sorted(item for batch in self.between(self.scorer.score([jobs])) for item in batch.items()):
             if isinstance(outcome, Failure):
                 self._advance(plays[row], _scripted("", self.chat.reply_ids("", plays[row].context)), _excused(outcome))
             else:
@@ -148,7 +150,7 @@ class Collector:
             if play.stop and play.lease:
                 play.lease.end()
 
-        for outcomes in self.scorer.score(jobs()):
+        for outcomes in self.between(self.scorer.score(jobs())):
             for row, outcome in outcomes.items():
                 advance(row, outcome)
         for row, reply in replies.items():

@@ -126,9 +126,8 @@ class Checkpoints:
         with self._explained("write"):
             self._manager.wait_until_finished()
             hosts.on_first_host(lambda: self._write(self._manager.directory / str(self.latest) / _EVALUATED, changes))
-            for step in self.steps[: -self._keep]:
-                if step not in (self._best, *self.kept):
-                    self._manager.delete(step)
+            for step in sorted({*self.steps} - self._preserved(self.steps)):
+                self._manager.delete(step)
 
     def any_whole(self) -> bool:
         """Whether a save has come to its end. `latest` also counts one that is under way."""
@@ -136,8 +135,10 @@ class Checkpoints:
 
     def should_preserve(self, checkpoints: Sequence[Value], *, context: object) -> list[bool]:
         """Orbax asks this at each save, with the checkpoints in order."""
-        kept = self._best, *self.kept, *(x.step for x in checkpoints[-self._keep :])
-        return [x.step in kept for x in checkpoints]
+        return [x.step in self._preserved([y.step for y in checkpoints]) for x in checkpoints]
+
+    def _preserved(self, steps: Sequence[int]) -> set[int]:
+        return {self._best, *self.kept, *steps[-self._keep :]}
 
     def check(self) -> None:
         """Raises if a save has failed in the background."""

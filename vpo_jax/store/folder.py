@@ -27,6 +27,7 @@ from vpo_jax.store.loading import ModelSource
 from vpo_jax.store.loggers import LOGGERS, Logger
 from vpo_jax.store.migrations import RUN_FORMAT
 from vpo_jax.store.progress import Progress
+from vpo_jax.store.sharing import share_run
 from vpo_jax.types import Group, Json, Record, Tree
 
 _LOGS = "metrics.jsonl", "samples.jsonl", "evaluations.jsonl"
@@ -75,6 +76,7 @@ class RunFolder:
         same = self.stored and self.stored["config"][role] == self._description["config"][role]
         if not (self.stored and same and self.checkpoints.has_copy(role)):
             return source
+        share_run(self.path)  # Only the first host has written the description of its model.
         if role == "model" and (self.path / "model" / "config.json").exists():
             source = ModelSource(self.stored["base"], self.path / "model", read_architecture(self.path / "model"))
         return dataclasses.replace(source, copy=(self.checkpoints.location, role), is_transient=False)
@@ -125,6 +127,8 @@ class RunFolder:
 
     def log_step(self, metrics: Record, shown: Sequence[Group], tables: Mapping[str, Sequence[Record]]) -> None:
         """All of a step but its line of metrics, which waits for the evaluation."""
+        for name, rows in tables.items():
+            hosts.on_first_host(functools.partial(self._write_table, name, rows))
         if not self._writes:
             return
         samples = [sample_record(group.problem, episode) for group in shown for episode in group.episodes]
@@ -132,9 +136,6 @@ class RunFolder:
             part = {"part": group.problem.part} if group.problem.part else {}
             sample = sample_record(group.problem, group.episodes[0])
             self._append("samples.jsonl", {"step": metrics["step"], **part, **sample})
-        for name, rows in tables.items():
-            self._check_table(name)
-            write_lines(self.path / name, (json.dumps({"format": 1, **row}) for row in rows))
         measured = {name: x for name, x in metrics.items() if x is not None and name != "step"}
         for logger in self._loggers:
             logger.log(metrics["step"], measured, samples)
@@ -179,13 +180,14 @@ class RunFolder:
         logged = [line["step"] for line in logs.read_log(path)]
         logs.warn_of_missing_steps(path, logged, progress.step - bool(progress.unlogged))
 
-    def _check_table(self, name: str) -> None:
+    def _write_table(self, name: str, rows: Sequence[Record]) -> None:
         """A method's table may replace only an earlier table."""
         path, own = self.path / name, {*_OWN_NAMES, "eval"} - {"revisions", "mixture"}
         if not path.resolve().is_relative_to(self.path.resolve()) or Path(os.path.normpath(name)).parts[0] in own:
             raise UserError(f"The method's table {name!r} is outside the run's folder, or is the run's. Rename it.")
         if path.exists() and not _TABLE_START.startswith(path.read_bytes()[: len(_TABLE_START)]):
             raise UserError(f"{path} is in the way of the method's table. Move it, and run the same command again.")
+        write_lines(path, (json.dumps({"format": 1, **row}) for row in rows))
 
     def _note_saved(self, checkpoints: Checkpoints) -> None:
         if self._writes and (self.path / _UNSAVED).exists() and checkpoints.any_whole():

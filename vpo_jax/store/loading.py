@@ -69,16 +69,13 @@ class ModelSource:
     def find(cls, name: Location, step: CheckpointStep | None = None) -> "ModelSource":
         """Every job starts here, so this also turns on the compile cache."""
         compile_cache.set_up()
-        if name in _MADE:
-            if step is not None:
-                raise UserError(f"step picks a checkpoint of a run, and {name} is no run. Leave it out.")
+        if name in _MADE and step is None:
             return cast(ModelSource, importlib.import_module(_MADE[str(name)]).SOURCE)
-        share_run(name)
-        folder = hugging_face.find_model(name := os.fspath(name), weights=False)
-        if (run := read_description(folder)) is None:
+        share_run(name := os.fspath(name))
+        if (run := read_description(folder := Path(name).expanduser())) is None:
             if step is not None:
                 raise UserError(f"step picks a checkpoint of a run, and {name} is no run. Leave it out.")
-            return cls(name, folder, read_architecture(folder))
+            return cls(name, folder := hugging_face.find_model(name, weights=False), read_architecture(folder))
         with Checkpoints(checkpoint_location(folder, run["config"])) as checkpoints:
             number = checkpoints.find(step)
         return cls(name, folder / "model", read_architecture(folder / "model"), run, number, is_transient=True)

@@ -134,7 +134,8 @@ def _actor(run: Run, chat: Chat, scorers: Mapping[str, PoolScorer]) -> Actor:
         with naming(name, hint_for(name)):
             epochs_of(part, chat).take(1)  # It raises if no prompt fits.
     sources = {name: epochs_of(part, chat) for name, part in run.parts.items()}
-    return Actor(parts=run.parts, chat=chat, sources=sources, scorers=scorers, sampler=Engine, stop=StopRequest())
+    stop = StopRequest(shared=run.mesh.is_multi_process)
+    return Actor(parts=run.parts, chat=chat, sources=sources, scorers=scorers, sampler=Engine, stop=stop)
 
 
 def _components(

@@ -79,18 +79,14 @@ class Loss:
 
         axes = Tokens._make(None if name == "step" else 0 for name in Tokens._fields)
         by_row, tokens = jax.vmap(jax.vmap(direct, (axes,)), (axes,)), _made_up()
-        padded = jax.tree.map(lambda x: np.pad(x, [(0, 0), (0, 0), (0, 3)]) if x.ndim else x, tokens)
         with user_file.explained("The loss"):
-            traced, (whole, _), (alone, _) = (
-                jax.make_jaxpr(by_row)(tokens),
-                direct(_on_device(tokens)),
-                by_row(_on_device(padded)),
-            )
-        if not np.allclose(whole, alone[..., :-3], rtol=1e-3, atol=1e-5, equal_nan=True):
+            traced, whole = jax.make_jaxpr(by_row)(tokens), direct(tokens)[0]
+            alike = all(_rows_stand_alone(direct, by_row, tokens._replace(step=jnp.int32(x))) for x in (1, 10**6))
+        if not alike:
             raise UserError(
-                "The loss of a token depends on other episodes or on padding, so its gradient would depend on how a "
-                "step is split. Use only a row's own tokens, with `tokens.mask` and `axis=-1`. For a statistic over "
-                "the whole step, take `trainer.tokens(groups)`, and give `update` an `Advantages(tokens=...)`."
+                "The loss of a token, or a metric, depends on other episodes or on padding, and so on how a step is "
+                "split. Return a value for each token, from its own row with `tokens.mask` and `axis=-1`. For a "
+                "statistic over the whole step, take `trainer.tokens(groups)` in a loop of your own."
             )
         used = [*traced.jaxpr.outvars, *(x for equation in traced.jaxpr.eqns for x in equation.invars)]
         reads = Tokens._make(any(x is field for x in used) for field in traced.jaxpr.invars)
@@ -103,8 +99,11 @@ def _made_up() -> Tokens:
     spread: Tree = np.sin(np.arange(6 * 24, dtype=np.float32) ** 2).reshape(6, 2, 3, 4)
     ids = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
     fields = *(spread[:3] - 1), spread[3] + 1, spread[4], spread[0] < 2, spread[0] > 2
-    return Tokens._make([*fields, ids, np.ones((), np.int32), spread[5] - 1])
+    return Tokens._make(map(jnp.asarray, [*fields, ids, np.ones((), np.int32), spread[5] - 1]))
 
 
-def _on_device(tokens: Tokens) -> Tokens:
-    return Tokens._make(map(jnp.asarray, tokens))
+def _rows_stand_alone(direct: Callable[[Tokens], Tree], by_row: Callable[[Tokens], Tree], tokens: Tokens) -> bool:
+    """Whether the loss and its metrics are the same for all rows at once as for each alone, with padding."""
+    padded = by_row(jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (0, 0), (0, 3)]) if x.ndim else x, tokens))
+    pairs = zip(jax.tree.leaves(direct(tokens)), jax.tree.leaves(padded), strict=True)
+    return all(np.allclose(whole, alone[..., :-3], rtol=1e-3, atol=1e-5, equal_nan=True) for whole, alone in pairs)

@@ -14,7 +14,7 @@ from vpo_jax.config import plan as sections
 from vpo_jax.config.fields import defaults_of
 from vpo_jax.config.plan import SMALL, STANDARD, PartPlan, Plan
 from vpo_jax.config.settings import PartConfig, TrainConfig
-from vpo_jax.credentials import without_secrets
+from vpo_jax.credentials import HIDDEN, without_secrets
 from vpo_jax.data.held_out import is_training_data
 from vpo_jax.errors import UserError, naming
 from vpo_jax.methods.base import Method, find_method
@@ -157,11 +157,11 @@ def _make_plan(
         parts=parts,
         method=sections.MethodPlan(
             method=user_file.name_of(config.method),
-            method_options=_stored(options),
+            method_options=_stored(options, config.method_options),
             group_size=config.group_size,
             revisions=config.revisions or 0,
             table=resolved(config.table),
-            table_weights=_stored(config.table_weights or {}) or None,
+            table_weights=as_stored(config.table_weights) or None,
             table_front=config.table_front,
         ),
         model=sections.ModelPlan(
@@ -189,7 +189,7 @@ def _make_plan(
         ),
         loss=sections.LossPlan(
             loss=None if config.loss is None else user_file.name_of(config.loss),
-            loss_options=_stored(loss_options),
+            loss_options=_stored(loss_options, config.loss_options),
             clipping=sections.Clipping(
                 clip_low=config.clip_low,
                 clip_high=_given(config.clip_high, 0.2),
@@ -244,7 +244,7 @@ def _plan_part(
     limits = limits_for(task, candidates, context, *lengths, free_form=bool(config.free_form))
     return PartPlan(
         task=task_spec(part.task),
-        task_options=_stored(part.task_options or {}) or None,
+        task_options=_stored(part.task_options or {}, part.task_options) or None,
         data=resolved(part.data),
         eval_data=resolved(part.eval_data),
         share=part.share,
@@ -277,8 +277,10 @@ def _given(value: _Value | None, default: _Value) -> _Value:
     return default if value is None else value
 
 
-def _stored(options: Record) -> Json:
-    return dict(as_stored(without_secrets(options)))
+def _stored(options: Record, given: Record | None) -> Json:
+    """A secret that is a function's own default is left out, so that a resumed run does not ask for it."""
+    hidden = without_secrets(options).items()
+    return dict(as_stored({name: x for name, x in hidden if name in (given or {}) or HIDDEN not in repr(x)}))
 
 
 def _test_records(config: TrainConfig, part: PartConfig, task: Task) -> Sequence[Record]:

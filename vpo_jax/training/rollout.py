@@ -20,7 +20,7 @@ from vpo_jax.sampling.protocol import Sampler
 from vpo_jax.store.progress import Progress
 from vpo_jax.training.mixture import interleave, positions_of
 from vpo_jax.training.planning import Part
-from vpo_jax.training.signals import StoppableSampler, StoppableScorer, StopRequest
+from vpo_jax.training.signals import StopRequest
 from vpo_jax.types import Group, Json, Record, Value
 from vpo_jax.verify.failures import Watch
 
@@ -104,9 +104,8 @@ class Actor:
         return Rollout(rollout.version, parts, [*rollout.groups, *interleave(groups)], seconds)
 
     def collector(self, name: str, policy: Policy, sampling: Sampling) -> Collector:
-        part, sampler = self.parts[name], StoppableSampler(self.sampler(policy, self.chat, sampling), self.stop)
-        scorer = StoppableScorer(self.scorers[name], self.stop)
-        return Collector(part.setup.task, self.chat, sampler, scorer, part.plan.limits)
+        part, sampler = self.parts[name], self.sampler(policy, self.chat, sampling)
+        return Collector(part.setup.task, self.chat, sampler, self.scorers[name], part.plan.limits, self.stop.between)
 
     def _collect(self, name: str, before: Collected, number: int, policy: Policy) -> tuple[list[Group], Collected]:
         part, source = self.parts[name], self.sources[name]

@@ -1,20 +1,15 @@
 """SIGTERM and Ctrl-C ask a run to save and stop."""
 
-import dataclasses
 import logging
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Self, TypeVar
 
 from vpo_jax import hosts
-from vpo_jax.rollouts.scorer import Job, Scorer
-from vpo_jax.sampling.protocol import Request, Sampler
-from vpo_jax.types import Feedback, Reply
-from vpo_jax.verify.pool import Failure
 
-_Part = TypeVar("_Part")
+_Item = TypeVar("_Item")
 
 
 class Stopped(KeyboardInterrupt):
@@ -32,7 +27,9 @@ class Aborted(KeyboardInterrupt):
 class StopRequest:
     """Notes the first signal, for as long as it is entered. A second Ctrl-C ends the process at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, shared: bool = False) -> None:
+        """`shared` says that all hosts take part in the run. A warm start is one host's own."""
+        self._shared = shared
         self.step = self._number = 0  # The trainer keeps `step` at the last whole one, for the message.
         self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
@@ -47,42 +44,17 @@ class StopRequest:
 
     def check(self) -> None:
         """Raises on all hosts, if any of them has been asked to stop."""
-        if number := hosts.maximum(self._number):
+        if number := hosts.maximum(self._number) if self._shared else self._number:
             raise Stopped(f"Stopped and saved after step {self.step}. The same command resumes.", number)
 
-    def between(self, parts: Iterable[_Part]) -> Iterator[_Part]:
+    def between(self, items: Iterable[_Item]) -> Iterator[_Item]:
         self.check()
-        for part in parts:
+        for item in items:
             self.check()
-            yield part
+            yield item
 
     def _note(self, number: int, _: object) -> None:
         if self._number and number == signal.SIGINT:
             raise Aborted("Stopped without saving.")
         self._number = number
         logging.getLogger(__name__).warning("Saving and stopping. Ctrl-C stops at once, without saving.")
-
-
-@dataclasses.dataclass(frozen=True)
-class StoppableSampler:
-    """Stops between two decode calls."""
-
-    sampler: Sampler
-    stop: StopRequest
-
-    def submit(self, requests: Sequence[Request]) -> None:
-        self.sampler.submit(requests)
-
-    def results(self) -> Iterator[dict[int, Reply]]:
-        return self.stop.between(self.sampler.results())
-
-
-@dataclasses.dataclass(frozen=True)
-class StoppableScorer:
-    """Stops while it waits for the verifier."""
-
-    scorer: Scorer
-    stop: StopRequest
-
-    def score(self, batches: Iterable[Sequence[Job]]) -> Iterator[dict[int, Feedback | Failure]]:
-        return self.stop.between(self.scorer.score(batches))

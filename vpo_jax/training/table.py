@@ -16,6 +16,7 @@ from vpo_jax.errors import UserError, check_choice
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt, problem_checksum, read_candidates
 from vpo_jax.evaluation.metrics import objective_matrix
 from vpo_jax.evaluation.plan import inherited_options
+from vpo_jax.evaluation.reward_geometry import on_pareto_front
 from vpo_jax.files import read_json
 from vpo_jax.store.resume import stored_run
 from vpo_jax.tasks.base import SingleTurnTask, Task
@@ -103,4 +104,4 @@ def _best(pool: Sequence[CandidateRow], weights: Options | None) -> CandidateRow
 def _front(pool: Sequence[CandidateRow]) -> list[CandidateRow]:
     """One candidate for each reward vector that no other matches in every objective and beats in one."""
     points, firsts = np.unique(objective_matrix(pool)[1], axis=0, return_index=True)
-    return [pool[i] for i in sorted(firsts[(points[:, None] <= points).all(-1).sum(1) == 1])]
+    return [pool[i] for i in sorted(firsts[on_pareto_front(points)])]

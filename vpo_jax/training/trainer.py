@@ -161,7 +161,7 @@ class Trainer:
 
     def _note_state(self) -> None:
         """What the user does to `state` between two steps belongs to the earlier one, and goes into its checkpoint."""
-        if self._folder and (state := dump_state(self.state)) != self._progress.state:
+        if self._folder and hosts.maximum((state := dump_state(self.state)) != self._progress.state):
             self._progress = dataclasses.replace(self._progress, state=state)
             self._folder.amend(self._progress)
 
