@@ -131,11 +131,12 @@ def finish(process, status=0):
     return out, err
 
 
-def on_two_hosts(*arguments, second=()):
+def on_two_hosts(*arguments, second=(), second_environment=None):
     if jax.default_backend() != "cpu":
         pytest.skip("two processes cannot share one accelerator's mesh")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         joining = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
-    return [start_vpo(*arguments, *joining, f"--process_id={i}", *second * i, env=environment) for i in range(2)]
+    environments = environment, environment | (second_environment or {})
+    return [start_vpo(*arguments, *joining, f"--process_id={i}", *second * i, env=environments[i]) for i in range(2)]

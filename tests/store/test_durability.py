@@ -158,3 +158,16 @@ def test_a_signal_to_one_host_saves_and_stops_all(two_hosts):
 
 def test_a_host_that_fails_leaves_no_other_waiting(two_hosts):
     assert two_hosts[1]["killed"] not in (0, None)
+
+
+def test_hosts_with_caches_and_folders_of_their_own_make_and_resume_the_tiny_policy(tmp_path):
+    settings = {"task": "maze", "method": "grpo", "warm_start_steps": 3, "prompts_per_step": 4, "workers": 1}
+    one = vpo_jax.train(
+        vpo_jax.TrainConfig(**settings, steps=2, mesh="fsdp=1", out=tmp_path / "one")
+    )  # It fills a cache.
+    flags = [*(f"--{name}={x}" for name, x in settings.items()), f"--checkpoint_dir={tmp_path / 'bucket'}"]
+    second = {"second": (f"--out={tmp_path / 'own1'}",), "second_environment": {"VPO_CACHE": str(tmp_path / "cache")}}
+    for steps in (1, 2):
+        for process in on_two_hosts("train", *flags, f"--steps={steps}", f"--out={tmp_path / 'own0'}", **second):
+            finish(process)
+    assert metrics_of(tmp_path / "own0") == nearly(metrics_of(one))
