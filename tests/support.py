@@ -58,9 +58,9 @@ def plan_of(config=None, context=32768, **settings):
     """A config's plan and objects, without its records or its model."""
     config = config or TrainConfig(**{"task": "maze"} | settings)
     config = dataclasses.replace(config, mesh=settings.get("mesh", "fsdp=1"))
-    part = find_method(config.method).with_defaults(config).parts[""]
-    task = OpenTask(part, make_task(config.task, config.task_options), ())
-    return plan_run(config, {"": task}, dataclasses.replace(SMALL, context=context))
+    parts = find_method(config.method).with_defaults(config).parts
+    tasks = {name: OpenTask(part, make_task(part.task, part.task_options), ()) for name, part in parts.items()}
+    return plan_run(config, tasks, dataclasses.replace(SMALL, context=context))
 
 
 def plain_logprobs(policy, sequences, temperature=1.0, vocabulary=None):
