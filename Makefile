@@ -13,7 +13,7 @@ test: $(VENV)/.test
 
 # The inner loop: some files of each package, with compiled programs kept between runs.
 quick: $(VENV)/.test
-	VPO_TEST_CACHE=$${VPO_TEST_CACHE:-$(abspath $(VENV))/cache} $(VENV)/bin/pytest -q -n 2 --dist=loadfile @tests/quick.txt
+	VPO_TEST_CACHE=$${VPO_TEST_CACHE:-$(abspath $(VENV))/cache} $(VENV)/bin/pytest -q -n 2 --dist=loadfile $$(cat tests/quick.txt)
 
 lint: $(VENV)/.test
 	$(VENV)/bin/ruff check .

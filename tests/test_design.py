@@ -158,3 +158,8 @@ def test_the_public_names_and_flags_are_those_listed():
     lost = [released for released in listed if not any(keeps(line, released) for line in found)]
     assert not lost, "A released name may break only where users gain. Give the upgrade step in CHANGELOG.md."
     assert not found - set(listed), f"If these are to be public, add them to {LISTED.name}."
+
+
+def test_make_quick_covers_every_package():
+    listed = LISTED.with_name("quick.txt").read_text(encoding="utf-8").split()
+    assert {path.split("/")[1] for path in listed} >= {path.parent.name for path in PACKAGE.glob("*/__init__.py")}

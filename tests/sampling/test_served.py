@@ -79,7 +79,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    for name in ("sampling.chat.Chat.load", "run.loading.ModelSource.find"):
+    for name in ("sampling.chat.Chat.load", "store.loading.ModelSource.find"):
         monkeypatch.setattr(f"vpo_jax.{name}", lambda *_, **__: pytest.fail("It looked for a local model."))
     monkeypatch.setattr("vpo_jax.client._FIRST_BACKOFF", 0.001)
     with Server() as running:

@@ -47,5 +47,7 @@ def _memory(devices: Sequence[jax.Device]) -> int:
     """The least that a device reports, or else what its kind is known to have."""
     listed = next((size for word, size in _MEMORY.items() if word in devices[0].device_kind), _UNKNOWN_MEMORY)
     reports = [device.memory_stats() or {} for device in jax.local_devices() if device in devices]
-    limits = hosts.gather([report["bytes_limit"] for report in reports if report.get("bytes_limit")])
-    return int(min((limit for own in limits for limit in own), default=listed * 2**30))
+    limits = [report["bytes_limit"] for report in reports if report.get("bytes_limit")]
+    if len(reports) < len(devices):  # A host that asks about its own devices does so alone.
+        limits = [limit for own in hosts.gather(limits) for limit in own]
+    return int(min(limits, default=listed * 2**30))

@@ -44,7 +44,8 @@ class RunFolder:
         """Locks the folder until `stack` closes, unless it holds something that this run would overwrite."""
         if "wandb" in config.log_to:
             import_extra("wandb", "wandb")
-        self.path, self._description, self._stack = Path(config.out or "").expanduser(), description, stack
+        self.path, self._description = Path(config.out or "").expanduser(), description
+        self._stack = stack.enter_context(contextlib.ExitStack())  # Loggers join it after `stack` has been handed on.
         self._config, self._loggers = config, list[Logger]()
         self._begun, self._writes = False, hosts.is_first_host()
         description["id"] = hosts.on_first_host(self._claim)

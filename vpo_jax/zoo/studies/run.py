@@ -71,7 +71,7 @@ def run_study(
     if not study.model and any(given is not None for given in (model, data, eval_data)):
         raise UserError(f"The study {name!r} makes its own model and problems. Leave out --model, --data, --eval_data.")
     if study.split and data is None:
-        raise UserError(f"The study {name!r} needs records. Pass them with --data, as docs/catalogues/tasks.md shows.")
+        raise UserError(f"The study {name!r} needs records. Pass --data=FILE, as docs/catalogues/tasks.md shows.")
     sources = {"data": data, "eval_data": eval_data}
     records = {flag: read_records(make_task(task), x) for flag, x in sources.items() if x is not None}
     sizes = {size: math.ceil(scale * getattr(study, size)) for size in _SIZES}
