@@ -53,6 +53,7 @@ class Prompting:
     revise: Attempt | None = None  # answer again, having seen this
     verify: Attempt | None = None  # say whether this is right: the reply is one "True" or "False"
     review: bool = False  # also run the task's public checks on each candidate
+    repeats: bool = False  # a demonstration may give one answer twice
 
 
 @dataclasses.dataclass(frozen=True)

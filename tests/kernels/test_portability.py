@@ -20,6 +20,7 @@ def every_kernel(rewards):
     tokens, mask = rewards[..., 0], rewards[..., 1] > 0.3
     return (
         kernels.vpo_advantages(key, rewards, num_samples=4, alpha=scores[:2], dim_mask=rewards[0, 0] > 0.1),
+        kernels.answer_advantages(own_key, rewards, k=2 * rewards.shape[1], num_samples=4),
         kernels.pool_advantages(own_key, rewards[:, 0], k=2, num_samples=4, sobol=True),
         kernels.turn_advantages(tokens, mask, min_count=2),
         kernels.best_at_k(scores, 2),

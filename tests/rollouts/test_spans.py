@@ -17,7 +17,7 @@ from vpo_jax.rollouts.collector import Collector
 from vpo_jax.rollouts.problems import pose
 from vpo_jax.rollouts.spans import answer_spans
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.sampling.forms import filled_ids
+from vpo_jax.sampling.forms import filled
 from vpo_jax.sampling.served import ServedChat
 from vpo_jax.store.loading import ModelSource
 from vpo_jax.tasks.base import blank_answers
@@ -116,7 +116,7 @@ def test_the_answers_part_a_free_reply_from_the_first_opening_tag_on(smol, reply
 
 def test_a_guided_reply_is_parted_where_the_sampler_opens_each_answer(smol):
     """It has no stop token, also where the policy drew one and the sampler wrote a closing tag in its place."""
-    ids = filled_ids(smol, blank_answers(Echo(), 3), f"{A}\n{B}\n{C}")[:-1]
+    ids = filled(smol, blank_answers(Echo(), 3), f"{A}\n{B}\n{C}", closing_tags=True)[0][:-1]
     assert spanned(smol, ids, 3) == [f"{A}\n", f"{B}\n", C]
 
 

@@ -119,6 +119,7 @@ class ServeConfig(Checked):
       candidates: How many answers one reply holds, each of which becomes a choice. The default is the run's, or 1.
       free_form: Let the policy write the tags around those answers. By default the sampler does, unless the run's
         policy did.
+      closing_tags: Count the end of each answer in its share of the tokens. The default is the run's setting.
       temperature: The temperature of requests that state none. The default is 0.7.
       max_new_tokens: The token limit of requests that state none. The default is 512.
       thinking: Let the chat template turn on the model's thinking. It is off by default.
@@ -148,6 +149,7 @@ class ServeConfig(Checked):
     seed: Seed = 0
     candidates: Count | None = None
     free_form: bool | None = None
+    closing_tags: bool | None = None
     temperature: Annotated[float, Range(0, 2)] | None = None
     max_new_tokens: Count | None = None
     thinking: bool | None = None

@@ -37,6 +37,7 @@ class Limits:
     max_new_tokens: int
     max_context_tokens: int  # of a chat so far and its next reply together
     free_form: bool = True  # Otherwise the sampler writes the tags of several answers, and each gets a share of tokens.
+    closing_tags: bool = False  # Otherwise one token ends such an answer, on top of its share.
 
     def fits(self, context_tokens: int) -> bool:
         return context_tokens + self.max_new_tokens <= self.max_context_tokens

@@ -42,9 +42,11 @@ class Settings(Checked):
 
     Sampling:
       candidates: How many answers one reply holds, or on an environment how many attempts one chat holds. The default
-        is 3 for vpo and multi_rlvr, and for sft on a single-turn task, and otherwise 1.
+        is 3 for vpo and multi_rlvr, and for sft on a single-turn task, and otherwise 1. vpo_pool takes any number.
       free_form: Let the policy write the tags around several answers, as in the VPO paper. By default the sampler
         writes them, and each answer gets an even share of max_new_tokens. A stored run keeps its own setting.
+      closing_tags: Count the end of such an answer in its share, and let sft teach the whole tags. By default one token
+        on top of the share ends it. A stored run keeps its own setting.
       max_new_tokens: The most tokens in a reply. The default is 512, or 1024 if a reply holds several answers.
       max_prompt_tokens: A longer prompt is dropped and counted. The default leaves room for a reply in the context.
       max_context_tokens: A chat that grows past this many tokens ends. The default is the model's context.
@@ -68,6 +70,7 @@ class Settings(Checked):
     seed: Seed = 0
     candidates: Count | None = None
     free_form: bool | None = None
+    closing_tags: bool | None = None
     max_new_tokens: Count | None = None
     max_prompt_tokens: Count | None = None
     max_context_tokens: Annotated[int, Range(2)] | None = None

@@ -31,7 +31,7 @@ FORMAT = 1
 
 _OPTIONAL = (
     *("figures", "turns", "gold_class", "predicted_class", "step", "parent", "selected", "revised"),
-    *("answer", "shares", "problem", "truncated", "failed"),
+    *("answer", "shares", "retrieves", "problem", "truncated", "failed"),
 )
 _REWARD_COLUMN = re.compile(r"rewards?[_/. ](.+)", re.IGNORECASE)
 _TOTAL_ROW = re.compile(r"(grand )?totals?|sum|mean|average", re.IGNORECASE)
@@ -68,6 +68,7 @@ class CandidateRow:
     problem: str | None = None  # a checksum of the record, where `prompt_id` is only its position
     truncated: bool | None = None  # its reply hit the token limit
     failed: bool | None = None  # it broke the verifier, and scores the floors
+    retrieves: bool | None = None  # true where the objectives are documents to be found
 
     @property
     def objectives(self) -> dict[str, float]:
@@ -207,6 +208,7 @@ def _read_row(record: Record, pools: Mapping[str, _Pool]) -> CandidateRow:
         problem=field(ours, "problem", str, None),
         truncated=_flag(ours, "truncated"),
         failed=_flag(ours, "failed"),
+        retrieves=_flag(ours, "retrieves") or None,
     )
 
 

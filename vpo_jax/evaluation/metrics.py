@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
+from vpo_jax.evaluation.ordered import ordered_maxima, replies_in
 from vpo_jax.evaluation.replies import SHARES, Replies, replies_of
 from vpo_jax.evaluation.reward_geometry import weighted_scores
 from vpo_jax.kernels.diversity import mean_distance
@@ -23,6 +24,7 @@ from vpo_jax.kernels.subsets import expected_maxima
 from vpo_jax.rollouts.macro_f1 import class_counts, macro_f1
 
 DEFAULT_KS = (1, 3, 10, 30)
+_COLUMNS = "solved", "tokens", "seconds", "gold_class", "shares", "retrieves", "truncated", "failed"
 _WEIGHT_DRAWS = 1000
 _RESAMPLES = 1000
 _BOUNDS = (0.025, 0.975)
@@ -52,9 +54,10 @@ class Summary(Estimates):
     def __str__(self) -> str:
         """A plain text table, a metric to a line."""
         smallest, largest = self.pool_sizes
-        width = max(map(len, self.metrics))
+        shown = shown_metrics([self])
+        width = max(map(len, shown))
         lines = [f"{'metric':<{width}}  {'mean':>9}" + ("  95% interval" if self.intervals else "")]
-        for name, value in self.metrics.items():
+        for name, value in (item for item in self.metrics.items() if item[0] in shown):
             interval = "  {:.3f} to {:.3f}".format(*self.intervals[name]) if name in self.intervals else ""
             lines.append(f"{name:<{width}}  {value:9.3f}{interval}")
         size = str(largest) if smallest == largest else f"{smallest} to {largest}; a pool under k uses all that it has"
@@ -70,7 +73,8 @@ def summarize(
     """Every metric that the rows allow. `resamples=0` skips the intervals, and so does a single prompt."""
     pools = _pools(rows)
     sizes = [len(pool) for pool in pools]
-    found = _estimate(_measure(pools, _choose_ks(ks, max(sizes)), seed, resamples), seed, resamples)
+    ks = _choose_ks(ks, max(sizes), replies_in(pools[0])[0].shape[1])
+    found = _estimate(_measure(pools, ks, seed, resamples), seed, resamples)
     if (replies := replies_of(rows)) and replies.unscored:  # No row shows them.
         found.metrics["unscored"] = replies.unscored / replies.sampled
     return Summary(found.metrics, found.intervals, len(pools), (min(sizes), max(sizes)), replies=replies)
@@ -99,6 +103,23 @@ def average(
     values = np.array([[metrics.get(name, np.nan) for name in names] for metrics in measured])
     means = dict(zip(names, np.nanmean(values, axis=0).tolist(), strict=True))
     return means, _bootstrap(names, values, seed, resamples)
+
+
+def usual_ks(reply_size: int) -> list[int]:
+    """The default k, and for replies of several answers also those of one, two and three whole replies."""
+    return sorted({*DEFAULT_KS, *(reply_size * count for count in (1, 2, 3) if reply_size > 1)})
+
+
+def shown_metrics(found: Iterable[Estimates]) -> set[str]:
+    """Those that tables show: none that only repeats another, as the ordered ones do where replies hold one answer."""
+    metrics = [x.metrics for x in found]
+    ordered = any(
+        abs(value - own.get(name.removeprefix("ordered_"), value)) > 1e-9
+        for own in metrics
+        for name, value in own.items()
+    )
+    hidden = ("own_best", "own_weighted_best", *["ordered_best@", "ordered_weighted_best@"] * (not ordered))
+    return {name for own in metrics for name in own if not name.startswith(hidden)}
 
 
 def curve_ks(rows: Sequence[CandidateRow]) -> list[int]:
@@ -133,9 +154,9 @@ def _pools(rows: Sequence[CandidateRow]) -> list[list[CandidateRow]]:
     return list(by_prompt(rows).values())
 
 
-def _choose_ks(ks: Sequence[int] | None, pool_size: int) -> tuple[int, ...]:
+def _choose_ks(ks: Sequence[int] | None, pool_size: int, reply_size: int) -> tuple[int, ...]:
     if ks is None:
-        return (*(k for k in DEFAULT_KS if k < pool_size), pool_size)
+        return (*(k for k in usual_ks(reply_size) if k < pool_size), pool_size)
     if not ks or not all(1 <= k <= pool_size for k in ks):
         raise UserError(f"Each k must be from 1 to the pool size, {pool_size}, not {list(ks)}. Sample a larger pool.")
     return tuple(sorted(set(ks)))
@@ -157,9 +178,7 @@ class _Measured(NamedTuple):
 
 def _measure(pools: Sequence[Sequence[CandidateRow]], ks: Sequence[int], seed: int, resamples: int) -> _Measured:
     rows = [row for pool in pools for row in pool]
-    known = {
-        x for x in ("solved", "tokens", "seconds", "gold_class", "shares", "truncated", "failed") if _is_known(rows, x)
-    }
+    known = {x for x in _COLUMNS if _is_known(rows, x)}
     f1 = None
     if "gold_class" in known:
         counts = class_counts([[(str(row.gold_class), row.predicted_class) for row in pool] for pool in pools])
@@ -179,12 +198,21 @@ def _estimate(measured: _Measured, seed: int, resamples: int) -> Estimates:
 
 def _prompt_metrics(pool: Sequence[CandidateRow], ks: Sequence[int], known: set[str], seed: int) -> dict[str, float]:
     _, rewards = objective_matrix(pool)
-    curves = {"best": expected_maxima(np.array([row.score for row in pool]), ks)}
+    own_scores, weights = np.array([row.score for row in pool]), draw_weights(pool, seed)
+    curves, size = {"best": expected_maxima(own_scores, ks)}, replies_in(pool)[0].shape[1]
     if "solved" in known:
         curves["pass"] = expected_maxima(np.array([row.solved for row in pool], dtype=float), ks)
     # best@k is linear in the sorted scores, so the mean over the weights can be taken first.
-    ranked = sum(np.sort(scores).sum(axis=0) for scores in weighted_scores(rewards, draw_weights(pool, seed)))
+    ranked = sum(np.sort(scores).sum(axis=0) for scores in weighted_scores(rewards, weights))
     curves["weighted_best"] = expected_maxima(np.asarray(ranked) / _WEIGHT_DRAWS, ks)
+    plain, weighted = np.r_[curves["best"], own_scores.mean()], np.r_[curves["weighted_best"], np.nan]
+    if size > 1:  # The last figure is that of one whole reply.
+        plain = ordered_maxima(own_scores[None], pool, [*ks, size])
+        chunks = (len(x) * ordered_maxima(x, pool, [*ks, size]) for x in weighted_scores(rewards, weights))
+        weighted = np.sum([*chunks], axis=0) / _WEIGHT_DRAWS
+    curves |= {"ordered_best": plain[:-1], "ordered_weighted_best": weighted[:-1]}
+    if "retrieves" in known:
+        curves["recall"] = ordered_maxima(rewards.T, pool, ks)
     if "shares" in known:
         curves |= _cluster_curves(pool, ks)
     for cost in ("tokens", "seconds"):
@@ -202,12 +230,7 @@ def _prompt_metrics(pool: Sequence[CandidateRow], ks: Sequence[int], known: set[
             }
     if len(pool) > 1:
         metrics["diversity"] = mean_distance(rewards)
-    best_of_rollout = {row.rollout: row.score for row in sorted(pool, key=lambda row: row.score)}
-    metrics["own_best"] = np.mean(list(best_of_rollout.values()))
-    if len(best_of_rollout) < len(pool):
-        rollouts, weights = np.array([row.rollout for row in pool]), draw_weights(pool, seed)
-        bests = [(weights @ rewards[rollouts == rollout].T).max(1).mean() for rollout in best_of_rollout]
-        metrics["own_weighted_best"] = np.mean(bests)
+    metrics |= {"own_best": plain[-1]} | ({"own_weighted_best": weighted[-1]} if size > 1 else {})
     metrics["unparsed"] = np.mean([not (row.parsed or row.failed) for row in pool])
     metrics |= {name: np.mean([getattr(row, x) for row in pool]) for x, name in SHARES.items() if x in known}
     return metrics | {f"reward/{name}": fmean(row.rewards[name] for row in pool) for name in pool[0].rewards}

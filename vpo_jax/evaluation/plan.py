@@ -49,7 +49,8 @@ _Select = Callable[[Task, Sequence[Record], Record], Sequence[int]]
 _ANY_CONTEXT = 2**30  # Only a server knows its own.
 # A folder holds evaluations of one thing. Those that differ in other settings are kept beside each other.
 _SUBJECT = "model", "endpoint", "task", "task_options", "data", "split", "temperature", "search"
-_LIMITS = "max_new_tokens", "max_prompt_tokens", "max_context_tokens", "free_form", "thinking", "dtype"
+_MANNER = "free_form", "closing_tags", "thinking", "dtype"
+_LIMITS = "max_new_tokens", "max_prompt_tokens", "max_context_tokens", *_MANNER
 _log = logging.getLogger(__name__)
 
 
@@ -131,7 +132,7 @@ class EvalPlan:
             model, context, cache_tokens = _endpoint(config, config.endpoint), _ANY_CONTEXT, "auto"
             label = {"model": model.model, "endpoint": model.url, **label, "dtype": None}
         lengths = config.max_prompt_tokens, config.max_new_tokens, config.max_context_tokens
-        limits = limits_for(task, candidates, context, *lengths, free_form=bool(config.free_form))
+        limits = limits_for(task, candidates, context, *lengths, bool(config.free_form), bool(config.closing_tags))
         sampling = sampling_for(task, candidates, limits, temperature, cache_tokens)
         tests = TestSet(
             records=records,
@@ -245,7 +246,7 @@ def inherit(config: _Config) -> tuple[_Config, Json | None]:
     if (part := getattr(config, "part", None)) is not None:
         description = described_part(description, part)
     run, prompting = description["config"], description["prompting"]
-    taken = {"model": config.run, **prompting} | {name: run[name] for name in ("thinking", "dtype", "free_form")}
+    taken = {"model": config.run, **prompting} | {name: run[name] for name in _MANNER}
     if _is_own_task(config.task, run):
         taken |= {"task": run["task"], "max_context_tokens": run["max_context_tokens"]}
         taken["temperature"] = run["eval_temperature"]

@@ -129,6 +129,7 @@ def rows_of(task: Task, group: Group, token_seconds: float) -> list[CandidateRow
                 problem=checksum,
                 truncated=episode.truncated,
                 failed=bool(candidate.error),
+                retrieves=getattr(task, "retrieves", None),
             )
             rows.append(row)
     return rows

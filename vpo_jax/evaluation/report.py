@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from vpo_jax.evaluation.candidates import CandidateRow, by_prompt, passages
 from vpo_jax.evaluation.comparison import Pair, find_pairs, searched, solved_difference
 from vpo_jax.evaluation.curves import PROMPT_BAND, STEP_BAND, History, Panel, over_evaluations, over_k, step_panels
 from vpo_jax.evaluation.diagnose import diagnose
-from vpo_jax.evaluation.metrics import DEFAULT_KS, Estimates, curve_ks, paired_differences, summarize
+from vpo_jax.evaluation.metrics import Estimates, curve_ks, paired_differences, summarize, usual_ks
 from vpo_jax.evaluation.page import Block, Excerpt, Notice, Picture, Table, check_page, write_page
 from vpo_jax.evaluation.replies import HEADINGS, SHARES
 from vpo_jax.evaluation.runs import MEASURE, Results, Run, read_runs
@@ -46,6 +46,9 @@ _BEST = {
     "best": "The expected best score among k of a prompt's candidates, as a mean over prompts.",
     "weighted_best": "The expected best among k when the objectives get random weights, as a mean over weights and "
     "prompts. It is high where a pool holds a good answer for each way of weighing them.",
+    "ordered_best": "The expected best among k for a search that takes whole replies, each in the order of writing.",
+    "ordered_weighted_best": "The same search, when the objectives get random weights.",
+    "recall": "The share of the wanted documents that k queries find, taken as whole replies in the order of writing.",
 }
 _LARGEST_K = "at the largest k"
 
@@ -147,9 +150,9 @@ def _evaluation(evaluations: Mapping[str, Results], styles: plots.Styles) -> Ite
     families = _families(found.values())
     for family in families:
         yield from curve_blocks(best_at_k_panels(found, family), styles, f"{_BEST[family]} {PROMPT_BAND}", _LARGEST_K)
-    if len(families) == 1:
+    if "weighted_best" not in families:
         yield "Weighted best@k is not drawn, since it adds nothing to best@k here, as when there is one objective."
-    table = metrics_table("mean (95% interval)", found, _tabled(found))
+    table = metrics_table("mean (95% interval)", found, _tabled(found, evaluations))
     steps = ["–" if (step := x.label.get("step")) is None else str(step) for x in evaluations.values()]
     yield table if set(steps) == {"–"} else Table(table.heading, [["training step", *steps], *table.rows])
     yield from _earlier(evaluations)
@@ -163,20 +166,23 @@ def _differences(evaluations: Mapping[str, Results], pairs: Sequence[Pair], styl
     yield PAIRED
     caption = f"Above 0, the first of the two runs does better. {PROMPT_BAND}"
     yield from curve_blocks(panels, {pair.label: styles[pair.name] for pair in pairs}, caption, _LARGEST_K)
-    yield metrics_table("difference (95% interval)", found, _tabled(found), sign=True)
+    yield metrics_table("difference (95% interval)", found, _tabled(found, evaluations), sign=True)
 
 
-def _families(found: Iterable[Estimates]) -> list[str]:
-    """best@k, and weighted best@k unless it is the same."""
+def _families(found: Collection[Estimates]) -> list[str]:
+    """Those that the runs have, less the weighted ones if they add nothing."""
+    shown = {name.partition("@")[0] for name in metric_names(found)}
     gaps = (
         x.metrics[f"weighted_best@{k}"] - x.metrics.get(f"best@{k}", 0) for x in found for k in x.ks("weighted_best")
     )
-    return ["best", "weighted_best"] if any(abs(gap) > 1e-9 for gap in gaps) else ["best"]
+    weighted = any(abs(gap) > 1e-9 for gap in gaps)
+    return [family for family in _BEST if family in shown and (weighted or "weighted" not in family)]
 
 
-def _tabled(found: Mapping[str, Estimates]) -> list[str]:
+def _tabled(found: Mapping[str, Estimates], evaluations: Mapping[str, Results]) -> list[str]:
     """The curves have many k, and a table only the usual ones and each pool's size."""
-    ks = {*DEFAULT_KS, *(k for estimates in found.values() for k in estimates.ks("best")[-1:])}
+    ks = {k for x in evaluations.values() for k in usual_ks(x.label.get("candidates") or 1)}
+    ks |= {k for estimates in found.values() for k in estimates.ks("best")[-1:]}
     names = {name: name.partition("@")[2] for name in metric_names(found.values())}
     return [name for name, k in names.items() if not k.isdecimal() or int(k) in ks]
 

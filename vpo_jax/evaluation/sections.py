@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vpo_jax.evaluation import plots
 from vpo_jax.evaluation.curves import Panel, drop_constant, over_k
-from vpo_jax.evaluation.metrics import Estimates
+from vpo_jax.evaluation.metrics import Estimates, shown_metrics
 from vpo_jax.evaluation.page import Block, Notice, Picture, Table
 
 PAIRED = (
@@ -36,10 +36,19 @@ def k_panel(found: Mapping[str, Estimates], family: str, start: int = 1) -> Pane
     return Panel(title, curves, "k (candidates)", f"{words}@k", log_x=True)
 
 
+def cost_panel(found: Mapping[str, Estimates], family: str) -> Panel:
+    """The same curves over the tokens that k candidates cost. A run whose cost is not known has none."""
+    panel, costs = k_panel(found, family), {name: over_k(x, "tokens").y for name, x in found.items()}
+    known = {name: x._replace(x=costs[name]) for name, x in panel.curves.items() if len(x.x) == len(costs[name])}
+    return panel._replace(
+        title="The same, by cost", curves=known, xlabel="sampled tokens for each problem", log_x=False
+    )
+
+
 def best_at_k_panels(found: Mapping[str, Estimates], family: str = "best") -> list[Panel]:
-    """The curve over log k, and beside it the large k alone, where small differences would not show."""
+    """The curve over log k, the large k alone, where small differences would not show, and the curve over tokens."""
     start = max((k for estimates in found.values() for k in estimates.ks(family)), default=0) // 3
-    return [k_panel(found, family, first) for first in ([1, start] if start > 2 else [1])]
+    return [k_panel(found, family, first) for first in ([1, start] if start > 2 else [1])] + [cost_panel(found, family)]
 
 
 def metrics_table(corner: str, found: Mapping[str, Estimates], metrics: Iterable[str], *, sign: bool = False) -> Table:
@@ -61,7 +70,8 @@ def union(groups: Iterable[Iterable[str]]) -> list[str]:
 
 
 def metric_names(found: Iterable[Estimates]) -> list[str]:
-    """Every metric, by family: best@8 of one run comes between best@3 and best@10 of another."""
-    metrics = union(estimates.metrics for estimates in found)
+    """The metrics to show, by family: best@8 of one run comes between best@3 and best@10 of another."""
+    shown = shown_metrics(found := list(found))
+    metrics = [name for name in union(estimates.metrics for estimates in found) if name in shown]
     families = [metric.partition("@")[0] for metric in metrics]
     return sorted(metrics, key=lambda metric: (families.index(metric.partition("@")[0]), len(metric), metric))

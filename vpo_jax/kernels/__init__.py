@@ -11,9 +11,10 @@ from vpo_jax.kernels.losses import kl_penalty, loss_weights, policy_loss
 from vpo_jax.kernels.normalize import group_normalize, merge_ties, turn_advantages
 from vpo_jax.kernels.path import path_advantages, path_token_weights
 from vpo_jax.kernels.subsets import best_at_k, max_at_k_rewards, pass_at_k
-from vpo_jax.kernels.vpo import pool_advantages, set_reward, vpo_advantages
+from vpo_jax.kernels.vpo import answer_advantages, pool_advantages, set_reward, vpo_advantages
 
 __all__ = [
+    "answer_advantages",
     "best_at_k",
     "dirichlet_weights",
     "group_normalize",

@@ -63,6 +63,55 @@ def max_at_k_rewards(rewards: ArrayLike, k: int, *, mask: ArrayLike | None = Non
     return jnp.where(mask, jnp.take_along_axis(total, jnp.argsort(order), axis=-1), 0)
 
 
+def centred_gains(scores: jax.Array, replies: int, mask: jax.Array) -> jax.Array:
+    """What the answers of a reply, up to each one, add to a search of `replies`. `[..., G, M], [..., G] → [..., G, M]`.
+
+    That is the expected best among those answers and `replies − 1` other replies, less a baseline that leaves this
+    reply out: the same figure's mean over the others. A group with no more real replies than the search takes gets 0.
+    """
+    *batch, size, answers = scores.shape
+    real, count = mask[..., None], mask.sum(-1, keepdims=True)
+    best = jax.lax.cummax(scores, axis=scores.ndim - 1)
+    best = jnp.where(real, best, jnp.where(real, best, -jnp.inf).max((-1, -2), keepdims=True)).reshape(*batch, -1)
+    # An expected maximum is a sum over the gaps between sorted scores, each times the chance that it is exceeded.
+    order = jnp.argsort(best, stable=True)
+    gaps = jnp.diff(jnp.take_along_axis(best, order, -1))[..., None]
+    counted = jnp.take_along_axis(mask, order // answers, -1)[..., None] & (
+        order[..., None] % answers == jnp.arange(answers)
+    )
+    begun = jnp.cumsum(counted, -2)[..., :-1, :]  # [..., gaps, M]: the replies that are under a gap up to each answer
+    whole, others = begun[..., -1:], count[..., None] - 1
+
+    def among(under: jax.Array, population: jax.Array) -> jax.Array:
+        chances = all_under(size, population[..., 0], replies - 1)[..., None]
+        return jnp.take_along_axis(chances, jnp.maximum(under, 0), -2)
+
+    def total(own_begun: int, own_whole: int) -> jax.Array:
+        """The sums below each rank, for a reply that is itself under the gaps so far, or wholly, or not at all."""
+        under, partly = whole - own_whole, begun - whole - own_begun + own_whole
+        baseline = (under * among(under - 1, others - 1) + partly * among(under, others - 1)) / jnp.maximum(others, 1)
+        terms = gaps * (baseline - own_begun * among(under, others))
+        return jnp.cumsum(jnp.concatenate([jnp.zeros_like(counted[..., :1, :], terms.dtype), terms], -2), -2)
+
+    ranks = jnp.argsort(order).reshape(scores.shape)
+    above, between, below = total(0, 0), total(1, 0), total(1, 1)
+    gains = jnp.take_along_axis(above - between, ranks, -2) + below[..., -1:, :]
+    gains += jnp.take_along_axis(between - below, ranks[..., -1:], -2)
+    return jnp.where(real & (count[..., None] > replies), gains, 0)
+
+
+def all_under(size: int, population: Array, drawn: int) -> Array:
+    """C(c, drawn) / C(population, drawn) for c from 0 to `size`: that a subset lies within c of its population.
+
+    `[..., 1] → [..., size + 1]`, for NumPy and JAX arrays alike.
+    """
+    xp = population.__array_namespace__()
+    members = xp.arange(size + 1, 0, -1)
+    kept = xp.where(members <= population, xp.maximum(members - drawn, 0) / members, 1)
+    chances: Array = xp.flip(xp.cumprod(kept, axis=-1), axis=-1)
+    return chances
+
+
 def _chance_of_winning(rank: Array, count: Array | int, k: Array) -> Array:
     """That a rank (0 is best) is the best in the subset: it is drawn, and no better one is."""
     xp, left = rank.__array_namespace__(), count - rank

@@ -51,7 +51,7 @@ class Method:
     collect: Callable[..., Sequence[Group]] = _sample
     prompting: Callable[..., Prompting] = _plain_prompt
     check: Callable[..., Options | None] = lambda setup: None
-    candidates: int = 1
+    candidates: int | None = 1
     supervised: bool = False
     goal: Literal["deployment", "drawn"] | None = None
     defaults: Options = dataclasses.field(default_factory=dict)
@@ -114,8 +114,8 @@ class Method:
                 "gradient. Use --group_size=8, or at least 2."
             )
         if setup.candidates > 1 and self.candidates == 1:
-            raise UserError(f"{name} takes one answer a reply. Leave out --candidates, or use --method=vpo.")
-        if setup.revisions and self.candidates > 1:
+            raise UserError(f"{name} takes one answer a reply. Leave out --candidates, or use --method=vpo_pool.")
+        if setup.revisions and (self.candidates or setup.candidates) > 1:
             raise UserError(f"{name} does not train on revisions. Leave out --revisions, or use reves or outcome.")
         if setup.revisions and not isinstance(task, SingleTurnTask):
             raise UserError(
@@ -127,7 +127,7 @@ class _Arguments(TypedDict, total=False):
     collect: Callable[..., Sequence[Group]]
     prompting: Callable[..., Prompting]
     check: Callable[..., Options | None]
-    candidates: int
+    candidates: int | None
     supervised: bool
     goal: Literal["deployment", "drawn"] | None
     defaults: Options
@@ -163,7 +163,7 @@ def method(
       check: `(setup) -> None`, called before any long work. It raises `UserError` for a run that the method cannot
         train, and may return values for options whose defaults depend on the run.
       candidates: the default number of answers in one reply, or of attempts in one chat with an environment. With 1,
-        the method takes no more.
+        the method takes no more. With None it takes any number, and one by default.
       supervised: the method learns from demonstrations. It needs no group, and its default rate is ten times higher.
       goal: the weights that its prompts state when it is evaluated, "deployment" or "drawn".
       defaults: its own values for those fields of `TrainConfig` whose default is None, such as `kl_coef` or `loss`.
@@ -181,7 +181,7 @@ def method(
             inspect.signature(getattr(made, hook)).bind(*names, **options_in([getattr(made, hook)]))
         except TypeError:
             raise UserError(f"A method's {hook} must be a function of ({', '.join(names)}, *, options).") from None
-    if not isinstance(made.candidates, int) or made.candidates < 1:
+    if made.candidates is not None and (not isinstance(made.candidates, int) or made.candidates < 1):
         raise UserError(f"A method's candidates is {made.candidates!r}. Give a whole number, 1 or more.")
     return made
 

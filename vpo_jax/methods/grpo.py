@@ -96,15 +96,19 @@ def maxrl(key: jax.Array, rewards: Rewards) -> jax.Array:
     return kernels.group_normalize(scores, mask=rewards.mask, scale="mean")
 
 
-def subset_size(k: int | None, group_size: int) -> int:
-    return k or max(2, group_size // 2)
+def subset_size(k: int | None, group_size: int, candidates: int = 1) -> int:
+    return k or max(2, group_size // 2) * candidates
 
 
 def check_subsets(setup: Setup, *, k: Count | None = None) -> None:
-    if (k := subset_size(k, setup.group_size)) >= setup.group_size:
+    size, count = setup.group_size, setup.candidates
+    if (k := subset_size(k, size, count)) % count:
+        raise UserError(f"A search takes whole replies, so k={k} must be a multiple of candidates={count}. Change --k.")
+    if k >= size * count:
+        several = count > 1
         raise UserError(
-            f"{setup.method} needs k under group_size, but k={k} and group_size={setup.group_size}: every rollout "
-            "would get the same credit. Raise --group_size, or lower --k."
+            f"{setup.method} needs k under group_size{' × candidates' * several}, but k={k} and group_size={size}"
+            f"{f' × {count}' * several}: every rollout would get the same credit. Raise --group_size, or lower --k."
         )
 
 
@@ -113,7 +117,7 @@ def max_at_k(key: jax.Array, rewards: Rewards, *, k: Count | None = None, ddof: 
     """Each episode's credit for the best deployment score among k, normalised in the group.
 
     Options of VPO and the GRPO family:
-      k: max_at_k, multi_axis and vpo_pool reward the best of this many rollouts. The default is half the group.
+      k: max_at_k, multi_axis and vpo_pool reward the best of this many answers. The default is half of a group's.
     """
     credits = kernels.max_at_k_rewards(score(rewards), subset_size(k, rewards.mask.shape[1]), mask=rewards.mask)
     return normalize(credits, rewards, ddof)

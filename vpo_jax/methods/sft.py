@@ -23,7 +23,12 @@ def _demonstrate(step: Step, *, demonstrations: Count = 1) -> list[Group]:
 
 
 def _every_format(
-    setup: Setup, record: Record, seed: Sequence[int] | np.random.Generator, *, alpha: Alpha = 1.0
+    setup: Setup,
+    record: Record,
+    seed: Sequence[int] | np.random.Generator,
+    *,
+    alpha: Alpha = 1.0,
+    repeats: bool = False,
 ) -> Prompting:
     """Teaches the formats that the other methods use: half of the prompts ask for one answer, and half for several.
 
@@ -31,6 +36,9 @@ def _every_format(
     scripts mistakes, a quarter of the prompts ask for a revision and a quarter for a verdict. No reward is computed:
     the task's example is taken to be right, and its mistake to be wrong. On an environment, several answers are
     several attempts in one chat.
+
+    Options of sft:
+      repeats: Draw the answers of a demonstrated set independently. By default they differ, if the task has enough.
     """
     task, generator = setup.task, np.random.default_rng(seed)
     if isinstance(task, Environment) and setup.candidates > 1:
@@ -42,9 +50,9 @@ def _every_format(
         return draw_goal(setup, record, seed, alpha=alpha)
     script = random.Random(int(generator.spawn(1)[0].integers(2**63)))
     if eighth < 3 or (wrong := task.mistake(record, script)) is None:
-        return Prompting(1 if eighth < 4 else setup.candidates)
+        return Prompting(1 if eighth < 4 else setup.candidates, repeats=repeats)
     if eighth == 3:
-        return Prompting(setup.candidates)
+        return Prompting(setup.candidates, repeats=repeats)
     if eighth >= 6:
         right = task.example(record, script) if eighth == 7 else None
         return Prompting(verify=Attempt(right or wrong, solved=bool(right)))

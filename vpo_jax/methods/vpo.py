@@ -1,12 +1,13 @@
 """Vector Policy Optimization (arXiv 2605.22817), and the paper's baselines that draw weights or ask for sets."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vpo_jax import Environment, Prompting, Record, Rewards, Setup, UserError, kernels, method
+from vpo_jax import Advantages, Environment, Prompting, Record, Rewards, Setup, UserError, kernels, method
 from vpo_jax.config.fields import Count, Positive, Whole
 from vpo_jax.methods.grpo import Ddof, check_subsets, grpo, subset_size
 
@@ -79,24 +80,32 @@ def _check_pool(
     _check_alpha(setup, alpha=alpha, final_alpha=final_alpha, alpha_steps=alpha_steps)
 
 
-@method(check=_check_pool, turn_rewards=True)
+@method(candidates=None, check=_check_pool, turn_rewards=True)
 def vpo_pool(
     key: jax.Array,
     rewards: Rewards,
     *,
     k: Count | None = None,
+    credit: Literal["greedy", "unbiased"] = "greedy",
     alpha: Alpha = 1.0,
     final_alpha: Alpha | None = None,
     alpha_steps: Whole = 0,
     num_weights: Count = 100,
     sobol: bool = False,
     ddof: Ddof = 0,
-) -> jax.Array:
-    """The mean over random weights w of each episode's credit for the best w·r among k, normalised in the group."""
-    return kernels.pool_advantages(
+) -> jax.Array | Advantages:
+    """The mean over random weights w of what each answer adds to the best w·r among k, normalised in the group.
+
+    Options of VPO and the GRPO family:
+      credit: What vpo_pool credits each of a reply's several answers with. greedy is its own gain, and unbiased adds
+        the gains of the answers after it.
+    """
+    _, size, answers, _ = rewards.values.shape
+    advantages = kernels.answer_advantages(
         key,
-        rewards.values[:, :, 0],
-        k=subset_size(k, rewards.mask.shape[1]),
+        rewards.values,
+        k=subset_size(k, size, answers),
+        credit=credit,
         mask=rewards.mask,
         dim_mask=rewards.dim_mask,
         alpha=alpha_at(rewards.step, alpha, final_alpha, alpha_steps),
@@ -104,6 +113,13 @@ def vpo_pool(
         sobol=sobol,
         ddof=ddof,
     )
+    if answers == 1:
+        return advantages[..., 0]
+    if credit == "greedy":
+        return Advantages(answers=advantages)
+    # Reasoning gets the sum over the answers, which counts later gains again. This shift leaves it each gain once.
+    shift = advantages[..., 1:].mean(-1)
+    return Advantages(episodes=shift, answers=advantages - shift[..., None])
 
 
 @method(check=_check_alpha, turn_rewards=True)

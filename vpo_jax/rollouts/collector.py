@@ -16,11 +16,11 @@ from vpo_jax.rollouts.metrics import verdicts
 from vpo_jax.rollouts.scorer import Job, Scorer
 from vpo_jax.rollouts.spans import answer_spans
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.sampling.forms import filled_ids, form_for
+from vpo_jax.sampling.forms import filled, form_for
 from vpo_jax.sampling.protocol import Form, Request, Sampler
 from vpo_jax.tasks.adapters.function_task import TRAINER_STATE, FunctionTask
 from vpo_jax.tasks.adapters.trl import TrlTask
-from vpo_jax.tasks.base import SingleTurnTask, Task, blank_answers
+from vpo_jax.tasks.base import SingleTurnTask, Task, blank_answers, in_lines
 from vpo_jax.tasks.parsing import split_reasoning
 from vpo_jax.types import Episode, Feedback, Group, Problem, Record, Reply, Stop, Turn, Value
 from vpo_jax.verify.failures import Watch, out_of_service
@@ -102,7 +102,8 @@ class Collector:
     def _form(self, problem: Problem) -> Form | None:
         if (answers := self._blank_answers(problem)) is None:
             return None
-        return form_for(answers, self.chat, problem.prompt, self.limits.max_new_tokens, self.limits.max_context_tokens)
+        room = self.limits.max_new_tokens, self.limits.max_context_tokens
+        return form_for(answers, self.chat, problem.prompt, *room, self.limits.closing_tags)
 
     def _scripts(self, plays: Sequence[_Play], rng: random.Random) -> dict[int, str]:
         """The next scripted reply of each episode that goes on. A live task's script runs where its world is."""
@@ -122,8 +123,9 @@ class Collector:
         """Records a single-turn task's demonstration. Each of the assistant's messages in it is a turn."""
         play.stop = "done"
         if not isinstance(text, Demonstration):
-            ids = filled_ids(self.chat, answers, text) if (answers := self._blank_answers(play.problem)) else None
-            reply = _scripted(text, self.chat.reply_ids(text, play.context) if ids is None else ids)
+            answers = self._blank_answers(play.problem)
+            in_form = filled(self.chat, answers, text, self.limits.closing_tags) if answers else None
+            reply = _scripted(text, *in_form or (self.chat.reply_ids(text, play.context), None))
             play.turns.append(self._turn(play, reply, Feedback(())))
             return
         for context, ids in self.chat.demonstration_ids(play.problem.messages, text.messages):
@@ -211,7 +213,8 @@ class Collector:
             play.state, play.stop = state, None if self.limits.fits(len(play.context)) else "context"
 
     def _with_spans(self, play: _Play, reply: Reply, feedback: Feedback) -> Feedback:
-        texts, tag = [x.text for x in feedback.candidates], getattr(self.task, "tag", SingleTurnTask.tag)
+        texts = [x.text for x in feedback.candidates]
+        tag = None if in_lines(self.task) else getattr(self.task, "tag", SingleTurnTask.tag)
         spans = answer_spans(self.chat, reply.token_ids, texts, tag, self._reasoning_tag(play, reply))
         candidates = (dataclasses.replace(x, span=span) for x, span in zip(feedback.candidates, spans, strict=True))
         return dataclasses.replace(feedback, candidates=tuple(candidates))
@@ -255,8 +258,8 @@ def _excused(outcome: Feedback | Failure) -> Feedback | Failure:
     return dataclasses.replace(outcome, kind="unscored") if isinstance(outcome, Failure) else outcome
 
 
-def _scripted(text: str, ids: np.ndarray) -> Reply:
-    return Reply(text, ids, np.zeros(len(ids), np.float32), "stop")
+def _scripted(text: str, ids: np.ndarray, drawn: np.ndarray | None = None) -> Reply:
+    return Reply(text, ids, np.zeros(len(ids), np.float32), "stop", drawn=drawn)
 
 
 def script(task: Task, index: int, state: Value, rng: random.Random) -> str:

@@ -21,8 +21,8 @@ def limits_for(
     max_prompt_tokens: int | None,
     max_new_tokens: int | None,
     max_context_tokens: int | None,
-    *,
     free_form: bool,
+    closing_tags: bool = False,
 ) -> Limits:
     """The given limits, and in place of None those that fit the task and the model's `context`."""
     count = 1 if isinstance(task, Environment) else candidates  # An environment's are attempts, with their own replies.
@@ -48,7 +48,13 @@ def limits_for(
             f"A reply of {reply} tokens cannot hold {count} answers, which take at least {needed}. "
             "Lower --candidates, or raise --max_new_tokens."
         )
-    return Limits(max_prompt_tokens=prompt, max_new_tokens=reply, max_context_tokens=chat, free_form=free_form)
+    return Limits(
+        max_prompt_tokens=prompt,
+        max_new_tokens=reply,
+        max_context_tokens=chat,
+        free_form=free_form,
+        closing_tags=closing_tags,
+    )
 
 
 def reply_tokens(candidates: int) -> int:

@@ -8,16 +8,17 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from vpo_jax.sampling.chat import Chat
-from vpo_jax.tasks.parsing import after_reasoning, elements
+from vpo_jax.tasks.parsing import after_reasoning, answer_lines, elements
 
 
 def answer_spans(
-    chat: Chat, ids: np.ndarray, answers: Sequence[str], tag: str, prefix: str = ""
+    chat: Chat, ids: np.ndarray, answers: Sequence[str], tag: str | None, prefix: str = ""
 ) -> Sequence[tuple[int, int] | None]:
     """The start and the end among `ids` of each answer, given as written. The task read the reply after `prefix`.
 
-    An answer runs from the token in which its opening tag begins to the next answer, or to the end. A missing answer
-    has the last token, where the policy ended without it. If all are missing, each has the whole reply.
+    An answer runs from the token in which its opening tag begins, or without a `tag` its line, to the next answer or
+    to the end. A missing answer has the last token, where the policy ended without it. If all are missing, each has
+    the whole reply.
     """
     length = len(ids)
     if not length or len(answers) < 2:
@@ -36,12 +37,14 @@ def answer_spans(
     return [(starts[n], following[starts[n]]) if n in starts else missing for n in range(len(answers))]
 
 
-def _answer_starts(text: str, answers: Sequence[str], tag: str, prefix: str) -> dict[int, int]:
+def _answer_starts(text: str, answers: Sequence[str], tag: str | None, prefix: str) -> dict[int, int]:
     """Where each answer that is present begins: at its opening tag, or at its text if a task's `split` needs no tag.
 
     The search runs from the last answer to the first, since prose before the answers may mention them.
     """
     rest, starts, limit = after_reasoning(prefix + text, answer_tag=tag), {}, len(text)
+    if tag is None:
+        return {n: len(text) - len(rest) + start for n, (start, _) in enumerate(answer_lines(rest, len(answers)))}
     for n, answer in reversed(list(enumerate(answers))):
         name = f"{tag}_{n + 1}"
         contents = {start: rest[start:end].strip() for start, end in elements(rest, name)}

@@ -48,14 +48,22 @@ class Batch:
         layout, limit = self._layout, self._forms.longest if self._forms else limit
         *options, guide = self._everywhere((distribution, stops, np.int32(limit), self._forms and self._forms.guide))
         while self._admit():
+            together = self._forms.width if self._forms and self._most_wait(self._forms) else 0
+            ahead = max(layout.ahead, together)
             for shard in () if layout.chats else self._shards:
-                shard.make_room(layout.ahead, limit)
-            self._fit([[shard.pages_for(x, layout.ahead, limit) for x in shard.running] for shard in self._shards])
+                shard.make_room(ahead, limit)
+            self._fit([[shard.pages_for(x, ahead, limit) for x in shard.running] for shard in self._shards])
+            if self._forms and together:
+                self._feed_form(self._forms, distribution)
+                continue
             tables, rows, until = self._everywhere((*self._tables(), self._until(steps)))
             self._cache, *results = decoding.decode(
                 self._weights, self._prompts, self._cache, tables, rows, *options, until, guide
             )
             finished = self._record(*jax.device_get(results))
+            for x in finished:
+                if self._forms and x.form_state:  # No draw follows the form's last text, so the model need not read it.
+                    self._write(x, self._forms.text_at(x.form_state), distribution)
             if layout.chats:
                 self.held |= {x.request.id: x for x in finished}
             else:
@@ -75,6 +83,10 @@ class Batch:
             return
         page, width = self._layout.page, min(2 * limit, _ADDED_AT_ONCE)
         self._fit([[-(-(x.filled + len(added[x]) + limit) // page) for x in shard.running] for shard in self._shards])
+        self._append(added, width)
+
+    def _append(self, added: dict[Generation, np.ndarray], width: int) -> None:
+        """Puts tokens into the running requests' pages, `width` of each at a time."""
         tokens = np.zeros((len(self._shards) * self._rows, round_up(max(map(len, added.values())), width)), np.int32)
         counts = np.zeros(len(tokens), np.int32)
         for row, chat in self._running():
@@ -86,6 +98,32 @@ class Batch:
             self._cache = decoding.extend(self._weights, self._prompts, self._cache, *inputs)
             for chat, ids in added.items():
                 chat.filled += len(ids[start : start + width])
+
+    def _most_wait(self, forms: Forms) -> bool:
+        states = FormState(*np.array([self._state_of(forms, x) for x in self.running]).T)
+        return bool(forms.guide.most_wait(states, np.array([x.live for x in self.running])))
+
+    def _feed_form(self, forms: Forms, distribution: Distribution) -> None:
+        """Each row that is at the sampler's text gets it in one call. Its last token is fed by the next step."""
+        added = {}
+        for x in self.running:
+            text = forms.text_at(state := self._state_of(forms, x))[: forms.width * x.live]
+            added[x] = np.r_[x.last, text][:-1]
+            if len(text):
+                self._write(x, text, distribution)
+                x.form_state = FormState(state.cursor + len(text), cut=state.cut)
+        self._append(added, forms.width)
+
+    def _write(self, generation: Generation, text: Tree, distribution: Distribution) -> None:
+        """Adds the sampler's own tokens to a reply."""
+        if len(text):
+            nothing = decoding.no_draws(self._policy.spec, distribution, True, text.shape, np.zeros)
+            generation.draws.append(nothing._replace(tokens=text, chosen=0 * text - 1))
+            generation.length += len(text)
+
+    @staticmethod
+    def _state_of(forms: Forms, generation: Generation) -> FormState:
+        return generation.form_state or FormState(forms.starts[generation.request.form])
 
     def _admit(self) -> bool:
         """Gives the free rows to the next requests. Returns whether any row is live."""
@@ -193,7 +231,7 @@ class Batch:
         if self._forms:
             states = np.zeros((len(FormState._fields), len(rows.live)), np.int32)
             for row, x in self._running():
-                states[:, row] = x.form_state or FormState(self._forms.starts[x.request.form])
+                states[:, row] = self._state_of(self._forms, x)
             rows = rows._replace(form_state=FormState(*states))
         return tables, rows
 
@@ -201,10 +239,11 @@ class Batch:
         """Takes in the results of `decode`. Returns the requests whose replies have ended."""
         finished = []
         for row, x in self._running():
+            x.form_state = rows.form_state and FormState._make(field[row] for field in rows.form_state)
             if count := int(rows.lengths[row]) - x.length:
-                x.draws.append(Drawn._make(None if field is None else field[:count, row] for field in draws))
+                steps = np.flatnonzero(draws.tokens[:, row] >= 0)[:count]  # in which it did not wait
+                x.draws.append(Drawn._make(None if field is None else field[steps, row] for field in draws))
                 x.live, x.length, x.filled = bool(rows.live[row]), x.length + count, x.filled + count
-                x.form_state = rows.form_state and FormState._make(field[row] for field in rows.form_state)
                 finished += [] if x.live else [x]
         return finished
 

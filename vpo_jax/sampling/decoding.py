@@ -71,6 +71,16 @@ def blank(shapes: layout.Layout, shards: int, rows: int, pages: int, width: int)
     return tables, Rows(zeros() > 0, zeros(), zeros(), zeros())
 
 
+def no_draws(spec: ModelSpec, distribution: Distribution, guided: bool, shape: tuple[int, ...], zeros: Tree) -> Drawn:
+    """`zeros` in each field that `decode` fills."""
+    ids, numbers = zeros(shape, np.int32), zeros(shape, np.float32)
+    draws = Drawn(ids, numbers, numbers, numbers if distribution.confidence else None, chosen=ids if guided else None)
+    if top := distribution.top_logprobs:
+        draws = draws._replace(top_ids=zeros((*shape, top), np.int32), top_logprobs=zeros((*shape, top), np.float32))
+    sparse = sum(block.sparse for block in spec.architecture.blocks)
+    return draws._replace(routes=zeros((*shape, sparse), np.uint16)) if sparse else draws
+
+
 @jax.jit
 def prefill(policy: Policy, tokens: jax.Array, lengths: jax.Array) -> Memory:
     """The cache of prompts `[B, P]` with `lengths` `[B]`, which are padded on the right."""
@@ -94,9 +104,9 @@ def decode(
     until: Until,
     guide: Guide | None = None,
 ) -> tuple[Memory, Rows, Drawn]:
-    """Samples `until` few rows are live, or a live row's pages are full. Returns the draws `[STEPS, R]`.
+    """Samples `until` few rows are live, most wait in their forms, or one's pages are full.
 
-    `stops` `[V]` marks the ids that end a reply, and no reply gets more than `limit` tokens.
+    `stops` `[V]` marks the ids that end a reply, and none gets over `limit` tokens. The draws are `[STEPS, R]`.
     """
     decoder, mesh = decoder_of(policy), policy.spec.mesh
     keys, shards = jax.random.wrap_key_data(tables.seeds, impl="threefry2x32"), mesh.shape["fsdp"]
@@ -107,13 +117,17 @@ def decode(
         t, _, rows, _ = state
         live = rows.live.reshape(shards, -1).sum(1)
         many = (live.sum() > until.total) & (live.max() > until.on_a_shard)
+        if guide is not None and rows.form_state is not None:
+            many &= ~guide.most_wait(rows.form_state, rows.live)
         return jnp.logical_and(
             (t < jnp.minimum(until.steps, layout.STEPS)) & many, ~(rows.live & (rows.filled == room)).any()
         )
 
     def step(state: State) -> State:
         t, cache, rows, draws = state
-        hidden, cache, routes = _feed(policy, prompts, cache, tables, rows, rows.last[:, None], rows.live.astype(int))
+        moves = rows.live if guide is None or rows.form_state is None else rows.live & ~guide.waits(rows.form_state)
+        fed = rows._replace(live=moves), rows.last[:, None], moves.astype(int)
+        hidden, cache, routes = _feed(policy, prompts, cache, tables, *fed)
         drawn = draw(jax.vmap(jax.random.fold_in)(keys, rows.lengths), decoder.logits(hidden[:, 0]), distribution)
         drawn = drawn._replace(routes=None if routes is None else routes[:, 0])
         form_state, goes_on = rows.form_state, ~stops[drawn.tokens] & (rows.lengths + 1 < limit)
@@ -122,22 +136,15 @@ def decode(
             form_state = jax.tree.map(functools.partial(jnp.where, rows.live), form_state, rows.form_state)
         rows = Rows(
             live=rows.live & goes_on,
-            last=jnp.where(rows.live, drawn.tokens, rows.last),
-            filled=rows.filled + rows.live,
-            lengths=rows.lengths + rows.live,
+            last=jnp.where(moves, drawn.tokens, rows.last),
+            filled=rows.filled + moves,
+            lengths=rows.lengths + moves,
             form_state=form_state,
         )
         write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=t, axis=0)
         return t + 1, cache, rows, jax.tree.map(write, draws, drawn)
 
-    zeros = jnp.zeros((layout.STEPS, len(keys)), jnp.float32)
-    draws = Drawn(zeros.astype(jnp.int32), zeros, zeros, zeros if distribution.confidence else None)
-    draws = draws._replace(chosen=None if guide is None else draws.tokens)
-    if distribution.top_logprobs:
-        top = jnp.zeros((*zeros.shape, distribution.top_logprobs), jnp.float32)
-        draws = draws._replace(top_ids=top.astype(jnp.int32), top_logprobs=top)
-    if sparse := sum(block.sparse for block in policy.spec.architecture.blocks):
-        draws = draws._replace(routes=jnp.zeros((*zeros.shape, sparse), jnp.uint16))
+    draws = no_draws(policy.spec, distribution, guide is not None, (layout.STEPS, len(keys)), jnp.zeros)
     _, cache, rows, draws = jax.lax.while_loop(going, step, (jnp.int32(0), cache, rows, draws))
     rows, draws = jax.lax.with_sharding_constraint((rows, draws), on(mesh))  # Every host reads them.
     return constrain(policy.spec, cache), rows, draws

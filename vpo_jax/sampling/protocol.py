@@ -9,10 +9,11 @@ from vpo_jax.types import Reply
 
 
 class Form(NamedTuple):
-    """Text that the sampler writes itself. Each empty element, such as `<a></a>`, is a blank for the policy to fill."""
+    """Text that the sampler writes itself. Each empty element, such as `<a></a>`, and each `LINE` is a blank."""
 
     text: str
     budget: int  # tokens for all blanks together, in place of `max_new_tokens`
+    closing_tags: bool = False  # whether a blank's share includes its end. Otherwise one more token is drawn for that.
 
 
 class Request(NamedTuple):

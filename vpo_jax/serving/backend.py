@@ -33,6 +33,7 @@ class Serving:
     seed: int
     candidates: int
     free_form: bool
+    closing_tags: bool
     max_context_tokens: int
     max_choices: int
     max_waiting: int
@@ -144,7 +145,8 @@ class PolicyBackend:
         )
         every = _STREAMED if request.stream else _WHOLE
         answers = None if config.free_form else blank_answers(self._task, config.candidates)
-        form = form_for(answers, self._chat, prompt, max_tokens, config.max_context_tokens) if answers else None
+        room = max_tokens, config.max_context_tokens
+        form = form_for(answers, self._chat, prompt, *room, config.closing_tags) if answers else None
         return _Job((sampling, replies), prompt, seeds.reshape(-1, 2), choices, reading, every, Answer(), form)
 
     def _work(self) -> None:

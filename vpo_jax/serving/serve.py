@@ -36,6 +36,7 @@ def serve(config: ServeConfig) -> Iterator[str]:
             seed=config.seed,
             candidates=candidates,
             free_form=bool(config.free_form),
+            closing_tags=bool(config.closing_tags),
             max_context_tokens=chat_limit(config.max_context_tokens, source.architecture.context),
             max_choices=config.max_choices,
             max_waiting=config.max_waiting,

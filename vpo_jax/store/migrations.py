@@ -15,12 +15,13 @@ _OPTIONS = _TURN_OPTIONS | {
     **{"overlong_tokens": None, "turn_baseline": "batch", "value_rollouts": 100, "demonstrations": 1},
     **{"penalty": 0.25, "bonus": 0.25, "scripted_episode": True, "potential": False, "outcome_reward": True},
     **{"rebuild_every": None, "revision_share": 0.25, "verification_share": 0.25, "balance_verdicts": True},
+    "repeats": True,  # This one was not stored.
 }
 _TURNS, _ALPHA = " ".join(_TURN_OPTIONS), "alpha final_alpha alpha_steps"
 _READ_BY = {
     **dict.fromkeys(["grpo", "gdpo", "multi_rlvr", "outcome"], f"{_TURNS} ddof"),
     **dict.fromkeys(["max_at_k", "multi_axis"], f"{_TURNS} k ddof"),
-    "sft": "alpha demonstrations",
+    "sft": "alpha demonstrations repeats",
     "dapo": "overlong_tokens ddof",
     "maxrl": _TURNS,
     "random_w": f"{_TURNS} {_ALPHA} ddof",
@@ -37,6 +38,7 @@ _READ_BY = {
 _ADDED: Json = {
     **dict.fromkeys(["loss", "optimizer", "mixture", "table", "table_weights", "teacher"]),
     **{"importance_cap": 0.0, "free_form": True, "teacher_coef": 1.0, "table_front": False, "loss_options": {}},
+    "closing_tags": True,
 }
 # Episodes with exactly these rewards were stored before tables had a `signals` column. All but the first are signals.
 _EPISODE_REWARDS = "success", "oracle", "violations", "credits", "progress"

@@ -18,10 +18,11 @@ from vpo_jax.data.fields import own_tools
 from vpo_jax.data.messages import as_messages, with_request
 from vpo_jax.errors import NoVerdictError, UserError
 from vpo_jax.tasks import revision
-from vpo_jax.tasks.parsing import after_reasoning, last_element
+from vpo_jax.tasks.parsing import LINE, after_reasoning, answer_lines, last_element
 from vpo_jax.types import Candidate, Feedback, Message, Prompting, Record, Review, Split, Value
 
 _MAX_MISSES = 3000  # draws in a row that bring no new problem
+_EXAMPLE_DRAWS = 10  # for each answer of a demonstrated set
 
 
 def in_split(problem: str, split: Split, one_in: int = 5) -> bool:
@@ -152,6 +153,7 @@ class SingleTurnTask(Task):
 
     tag: ClassVar[str] = "response"  # several answers go in <tag_1>, <tag_2>, ...
     answer_form: ClassVar[str] = ""  # the tags within one answer, such as "<a></a> <b></b>", for the sampler to write
+    one_line: ClassVar[bool] = False  # an answer has no line break, so several go one on a line, without tags
 
     @abc.abstractmethod
     def prompt(self, record: Record) -> str | list[Message]:
@@ -206,13 +208,15 @@ class SingleTurnTask(Task):
         # One at a time, so that a review can reuse the reward's work.
         return self._reviewed(state, (self._score(record, text) for text in self.split(reply, prompting.candidates)))
 
-    @classmethod
-    def split(cls, reply: str, count: int) -> list[str | None]:
+    def split(self, reply: str, count: int) -> list[str | None]:
         """The text of each of a reply's answers; None where one is missing."""
         if count == 1:
             return [reply]
-        answers = after_reasoning(reply, answer_tag=cls.tag)
-        return [last_element(answers, f"{cls.tag}_{i + 1}") for i in range(count)]
+        answers = after_reasoning(reply, answer_tag=self.tag)
+        if in_lines(self):
+            found = [answers[start:end].strip() or None for start, end in answer_lines(answers, count)]
+            return found + [None] * (count - len(found))
+        return [last_element(answers, f"{self.tag}_{i + 1}") for i in range(count)]
 
     def demonstrate(self, state: Question, rng: random.Random) -> str | None:
         record, prompting = state
@@ -221,11 +225,23 @@ class SingleTurnTask(Task):
             return revision.write_verdict(prompting.verify.solved)
         if isinstance(written := record.get("completion"), str):  # A user's own demonstration comes first.
             texts: list[str | None] = [written] * count
-        else:
+        elif count == 1 or prompting.repeats:
             texts = [self.example(record, rng) for _ in range(count)]
+        else:
+            texts = self._different_examples(record, rng, count)
         if count == 1 or None in texts:
             return None if None in texts else texts[0]
-        return _numbered(self.tag, texts)
+        return _as_set(self, texts)
+
+    def _different_examples(self, record: Record, rng: random.Random, count: int) -> list[str | None]:
+        """They differ once parsed, unless the task's examples are too few."""
+        found: dict[str | None, str | None] = {}
+        for _ in range(_EXAMPLE_DRAWS * count):
+            text = self.example(record, rng)
+            found.setdefault(text and (self.parse(record, text) or text), text)
+            if text is None or len(found) == count:
+                break
+        return [*found.values(), *list(found.values()) * count][:count]
 
     def _state_goal(self, record: Record, goal: Sequence[float]) -> str:
         if self.small:
@@ -237,6 +253,8 @@ class SingleTurnTask(Task):
         """What a prompt ends with when one reply is to hold `count` answers."""
         if self.small:
             return f"x{count}"
+        if in_lines(self):
+            return f"Give {count} different answers, one on each line."
         tags = " ".join(f"<{self.tag}_{i}>...</{self.tag}_{i}>" for i in range(1, count + 1))
         return f"Give {count} different answers, each complete and in the format above. Wrap them like this: {tags}"
 
@@ -273,13 +291,20 @@ class SingleTurnTask(Task):
         return Candidate(text, answer, rewards, self.solved(record, rewards))
 
 
+def in_lines(task: Task) -> bool:
+    """Whether a reply's several answers are its lines. The tiny policy has no token for a line break."""
+    return isinstance(task, SingleTurnTask) and task.one_line and not task.small
+
+
 def blank_answers(task: Task | None, count: int) -> str | None:
-    """A reply of several answers with nothing in their tags. None for one, or if a task splits them its own way."""
+    """A reply of several answers with blanks in their places. None for one, or if a task splits them its own way."""
     if count == 1 or not isinstance(task, SingleTurnTask):
         return None
-    filled = _numbered(task.tag, ["?"] * count)
-    return _numbered(task.tag, [task.answer_form] * count) if task.split(filled, count) == ["?"] * count else None
+    if task.split(_as_set(task, ["?"] * count), count) != ["?"] * count:
+        return None
+    return LINE * count if in_lines(task) and not task.answer_form else _as_set(task, [task.answer_form] * count)
 
 
-def _numbered(tag: str, texts: Iterable[str | None]) -> str:
-    return "\n".join(f"<{tag}_{i}>{text}</{tag}_{i}>" for i, text in enumerate(texts, 1))
+def _as_set(task: SingleTurnTask, texts: Iterable[str | None]) -> str:
+    tagged = (f"<{task.tag}_{i}>{text}</{task.tag}_{i}>" for i, text in enumerate(texts, 1))
+    return "\n".join(map(str, texts) if in_lines(task) else tagged)

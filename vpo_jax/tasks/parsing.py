@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+LINE = "{}\n"  # in a reply's form, a blank that a line break ends
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 _STRING = r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'"""
@@ -104,6 +105,12 @@ def elements(text: str, tag: str) -> list[tuple[int, int]]:
 def last_element(text: str, tag: str) -> str | None:
     """The stripped content of the last closed `<tag>...</tag>`, or None."""
     return next((text[start:end].strip() for start, end in reversed(elements(text, tag))), None)
+
+
+def answer_lines(text: str, count: int) -> list[tuple[int, int]]:
+    """Where each of up to `count` answers is, one on a line. Blank lines count only among just so many lines."""
+    lines = [line.span() for line in re.finditer("^.*", text.removesuffix("\n"), re.MULTILINE)]
+    return lines if len(lines) == count else [(start, end) for start, end in lines if text[start:end].strip()][:count]
 
 
 def normalize(text: str, *, keep_articles: bool = False) -> str:

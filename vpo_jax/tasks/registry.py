@@ -22,6 +22,7 @@ TASKS = {
     "maze_hard": "vpo_jax.zoo.tasks.vpo.maze_hard:HardMaze",
     "courier": "vpo_jax.zoo.tasks.vpo.courier:Courier",
     "musique": "vpo_jax.zoo.tasks.vpo.musique:Musique",
+    "queries": "vpo_jax.zoo.tasks.vpo.queries:Queries",
     "protoqa": "vpo_jax.zoo.tasks.vpo.protoqa:ProtoQA",
     "eureqa": "vpo_jax.zoo.tasks.vpo.eureqa:Eureqa",
     "tool": "vpo_jax.zoo.tasks.vpo.tool:Tool",

@@ -103,11 +103,14 @@ def episode_rows(episode: Episode, advantages: Sequence[np.ndarray] = (), weight
     rows: list[Row] = []
     so_far = np.zeros(0, np.int32)
     for t, turn in enumerate(episode.turns):
-        tokens, drawn = turn.reply.token_ids, turn.reply.drawn
-        ones = turn.reply.sampled.astype(np.float32)
-        own = advantages[t] if advantages else 0 * ones
-        new = Row(turn.context, episode.scripted, tokens, turn.reply.logprobs, own, ones * weight, turn.reply.routes)
-        new.targets = None if drawn is None else np.where(drawn >= 0, drawn, tokens)
+        reply, ones = turn.reply, np.trim_zeros(turn.reply.sampled.astype(np.float32), "b")  # without a last tag
+        tokens, drawn, end = reply.token_ids[: len(ones)], reply.drawn, len(ones)
+        own, routes = (
+            advantages[t][:end] if advantages else 0 * ones,
+            None if reply.routes is None else reply.routes[:end],
+        )
+        new = Row(turn.context, episode.scripted, tokens, reply.logprobs[:end], own, ones * weight, routes)
+        new.targets = None if drawn is None else np.where(ones, drawn[:end], tokens)
         if rows and drawn is None and rows[-1].targets is None and np.array_equal(turn.context[: len(so_far)], so_far):
             row, observed = rows[-1], turn.context[len(so_far) :]
             row.tokens = np.concatenate([row.tokens, observed, tokens])

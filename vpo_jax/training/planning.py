@@ -239,9 +239,9 @@ def _plan_part(
 ) -> PartPlan:
     part, task = own.config, own.task
     one_action = method.supervised and not isinstance(task, SingleTurnTask)
-    candidates = part.candidates or (1 if one_action else method.candidates)
+    candidates = part.candidates or (1 if one_action else method.candidates or 1)
     lengths = part.max_prompt_tokens, part.max_new_tokens, config.max_context_tokens
-    limits = limits_for(task, candidates, context, *lengths, free_form=bool(config.free_form))
+    limits = limits_for(task, candidates, context, *lengths, bool(config.free_form), bool(config.closing_tags))
     return PartPlan(
         task=task_spec(part.task),
         task_options=_stored(part.task_options or {}, part.task_options) or None,

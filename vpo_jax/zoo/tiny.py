@@ -122,9 +122,8 @@ def _plan(lessons: Mapping[str, Lesson], seed: int, steps: int = 0) -> Run:
         attempts = None if candidates == 1 or isinstance(task, SingleTurnTask) else candidates
         tasks[name] = OpenTask(PartConfig(task=task, candidates=attempts), task, records)
     settings = _WARM_START | {"prompts_per_step": _WARM_START["prompts_per_step"] * len(tasks)}
-    config = TrainConfig(
-        **settings, method="sft", seed=seed, steps=steps or None, decay_steps=steps, remat="none", workers=1
-    )
+    settings |= {"method": "sft", "repeats": True}  # A set then starts as no better than separate answers.
+    config = TrainConfig(**settings, seed=seed, steps=steps or None, decay_steps=steps, remat="none", workers=1)
     # One device, so that every mesh and host starts from the same weights.
     return plan_run(config, tasks, SOURCE.architecture, jax.local_devices()[:1])
 

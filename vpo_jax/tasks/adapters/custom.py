@@ -49,6 +49,7 @@ def task(
     review: Callable[[Json, str], object] | None = None,
     records: Callable[[Split], Iterable[Record]] | None = None,
     deadline: float | None = None,
+    one_line: bool | None = None,
 ) -> RewardFunction:
     """Adds settings and hooks to a reward function `(record, answer) -> {name: reward}`, which stays a function.
 
@@ -69,6 +70,7 @@ def task(
         None if nothing is, or {"passed": bool, "score": 0 or more, "feedback": text}.
       records: the records of the split "train" or "test", used when no data is named.
       deadline: the seconds that scoring one answer may take, after which it gets the floors. Default: 30.
+      one_line: an answer has no line break. A reply of several then has one on each line, which costs less than tags.
     """
     extras = _checked_extras(locals() | {"function": None})
 

@@ -44,6 +44,7 @@ class Extras(TypedDict, total=False):
     review: Callable[[Json, str], object] | None
     records: Callable[[Split], Iterable[Record]] | None
     deadline: float | None
+    one_line: bool | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,7 @@ class FunctionTask(SingleTurnTask):
     def __post_init__(self) -> None:
         for attribute in ("name", "__qualname__"):
             object.__setattr__(self, attribute, "+".join(map(function_name, self._functions)))
+        object.__setattr__(self, "one_line", bool(self._extras.get("one_line")))
         if "public" in self._extras and "review" not in self._extras:
             raise UserError(f"Task {self.name!r} has public= but no review=. Add `review=f(public, answer)`.")
 

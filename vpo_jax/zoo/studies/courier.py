@@ -12,7 +12,7 @@ COURIER = Study(
         "safe at once. weighted_best@k is the expected best of k journeys when those three objectives get random "
         "weights, and best@1 is one journey's score under equal weights.",
         "grpo trains that score, and max_at_k its best of 3. vpo_pool trains the weighted best of 3 separate "
-        "episodes. vpo trains that of 3 attempts in one chat, and own_weighted_best is that of a chat's own three.",
+        "episodes. vpo trains that of 3 attempts in one chat, and ordered_weighted_best@3 is that of a chat's three.",
         "Every method starts from one warm start (base): a 3-layer decoder of width 64, trained for "
         "{warm_start_steps} steps of 32 scripted chats, half with one attempt and half with three. The script takes a "
         "random offer 60% of the time, and otherwise the best in the objective in which the parcel leads.",
@@ -32,7 +32,7 @@ COURIER = Study(
     },
     prompts=200,
     pool=12,
-    metrics=("best@1", "weighted_best@3", "weighted_best@10", "own_weighted_best", "diversity", "unparsed"),
+    metrics=("best@1", "weighted_best@3", "weighted_best@10", "ordered_weighted_best@3", "diversity", "unparsed"),
     write_page=functools.partial(
         write_coverage_page,
         families=("weighted_best", "best"),

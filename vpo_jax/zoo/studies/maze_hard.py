@@ -6,7 +6,7 @@ import numpy as np
 
 from vpo_jax.config.evaluation import EvalConfig
 from vpo_jax.evaluation.metrics import objective_matrix
-from vpo_jax.kernels.subsets import expected_maxima
+from vpo_jax.evaluation.ordered import ordered_maxima
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.zoo.studies.page import write_coverage_page
 from vpo_jax.zoo.studies.study import Pools, Study
@@ -14,11 +14,12 @@ from vpo_jax.zoo.tasks.vpo.maze_hard import reachable_rewards
 
 # vpo draws its weights from Dirichlet(1), multi_axis trains the corners, and the other methods train the centre.
 _UNSEEN = np.random.default_rng(0).dirichlet([0.5] * 3, 1000)
-_KS = 10, 30
+_KS = 1, 3, 9, 30
+_SETS = {"method": "vpo_pool", "candidates": 3, "group_size": 8}
 
 
 def against_the_ceiling(test: EvalConfig, pools: Pools) -> dict[str, dict[str, float]]:
-    """For each maze, the best of k routes and the best possible one, under unseen weights and under the task's."""
+    """For each maze, a search's best of k routes and the best possible one, under unseen weights and the task's."""
     task = make_task(test.task, test.task_options, small=True)
     records, figures = task.records(test.split), {}
     for prompt, pool in pools.items():
@@ -29,7 +30,7 @@ def against_the_ceiling(test: EvalConfig, pools: Pools) -> dict[str, dict[str, f
             "fixed_ceiling": float((possible @ task.weights(record)).max()),
         }
         for family, weights in ("unseen_best", _UNSEEN), ("corner_best", np.eye(3)):
-            bests = expected_maxima(np.sort(weights @ rewards.T).mean(0), _KS)  # best@k is linear in sorted scores.
+            bests = ordered_maxima(weights @ rewards.T, pool, _KS)
             figures[prompt] |= {f"{family}@{k}": float(best) for k, best in zip(_KS, bests, strict=True)}
     return figures
 
@@ -38,17 +39,18 @@ MAZE_HARD = Study(
     title="Set rewards and the strongest baselines, on a maze with room to gain",
     description=(
         "A 5×5 maze holds four each of gold, diamonds and bonuses, in three regions. Twelve moves can sweep one. A "
-        "route earns the share of each kind that it brings to the exit. best@k is the expected best of k routes under "
-        "equal weights. unseen_best@k is that under weights from Dirichlet(0.5), which no method trains on, and "
-        "corner_best@k is that for one kind alone. ceiling and fixed_ceiling are the best possible routes' scores, "
-        "under the unseen weights and the equal ones.",
+        "route earns the share of each kind that it brings to the exit. unseen_best@k is the expected best of k "
+        "routes, taken as whole replies in their order, under weights from Dirichlet(0.5), which no method trains on. "
+        "corner_best@k is that for one kind alone, and ordered_best@k under equal weights. ceiling and fixed_ceiling "
+        "are the best possible routes' scores, under the unseen weights and the equal ones.",
         "Every method starts from one warm start (base): a 3-layer decoder of width 64, trained for "
         "{warm_start_steps} steps of 32 mazes on scripted routes, each a shortest path through a random cell.",
-        "Each method then takes {steps} steps of 8 mazes × 24 routes, without KL. vpo and multi_rlvr write the 24 as 8 "
-        "replies of 3. max_at_k, multi_axis and vpo_pool train the best of 10. grpo_entropy is grpo with an entropy "
-        "bonus. vpo_pool_k3 has vpo's objective, the best of 3, but credits each route by itself.",
+        "Each method then takes {steps} steps of 8 mazes × 24 routes, without KL. vpo, multi_rlvr and the _sets arms "
+        "write the 24 as 8 replies of 3. max_at_k, multi_axis and vpo_pool train the best of 10, vpo_pool_sets that "
+        "of 9, and the _k3 arms that of 3, as vpo does. The _unbiased arm has that credit in place of the greedy one.",
         "The metrics are for {prompts} unseen mazes, 30 routes each, at the temperature that gave that policy the "
-        "highest unseen_best@10 on other mazes. Seed {seed}.",
+        "highest unseen_best@9 on other mazes, where it scored `validation`. A tuned/ metric has the temperature that "
+        "was best for itself there. Seed {seed}.",
     ),
     tasks=("maze_hard",),
     warm_start_steps=1500,
@@ -56,27 +58,31 @@ MAZE_HARD = Study(
     training={"prompts_per_step": 8, "group_size": 24, "learning_rate": 4e-4, "kl_coef": 0.0},
     arms={
         "grpo": {"method": "grpo"},
-        "grpo_entropy": {"method": "grpo", "entropy_coef": 0.03},
         **{name: {"method": name, "k": 10} for name in ("max_at_k", "multi_axis")},
         **{name: {"method": name, "group_size": 8} for name in ("multi_rlvr", "vpo")},
         "vpo_pool": {"method": "vpo_pool", "k": 10},
         "vpo_pool_k3": {"method": "vpo_pool", "k": 3},
+        "vpo_pool_sets": {**_SETS, "k": 9, "credit": "greedy"},
+        "vpo_pool_sets_unbiased": {**_SETS, "k": 9, "credit": "unbiased"},
+        "vpo_pool_sets_k3": {**_SETS, "k": 3, "credit": "greedy"},
     },
     prompts=200,
     pool=30,
+    ks=_KS,
     metrics=(
-        *("unseen_best@10", "unseen_best@30", "ceiling", "best@1", "best@10", "best@30", "fixed_ceiling"),
-        *("corner_best@10", "diversity", "temperature"),
+        *("tuned/unseen_best@1", "tuned/unseen_best@3", "unseen_best@9", "tuned/unseen_best@30", "ceiling"),
+        *("ordered_best@9", "fixed_ceiling", "corner_best@9", "diversity", "temperature", "validation"),
     ),
     write_page=functools.partial(
         write_coverage_page,
-        families=("weighted_best", "best"),
+        families=("ordered_weighted_best", "ordered_best"),
         caption="The best of k routes, under weights from Dirichlet(1) and under equal ones.",
-        metric="unseen_best@10",
+        metric="unseen_best@9",
     ),
     figures=against_the_ceiling,
     test_options={"test_size": 200},
-    temperatures=(0.7, 1.0, 1.4, 2.0, 2.8),
-    chosen_by="unseen_best@10",
+    temperatures=(0.3, 0.7, 1.0, 1.4, 2.0, 2.8),
+    chosen_by="unseen_best@9",
+    also_tuned=("unseen_best@1", "unseen_best@3", "unseen_best@30"),
     validation_prompts=50,
 )

@@ -8,7 +8,7 @@ from vpo_jax.evaluation.candidates import CandidateRow, passages
 from vpo_jax.evaluation.curves import PROMPT_BAND, STEP_BAND, step_panels
 from vpo_jax.evaluation.metrics import Estimates, curve_ks, paired_differences, summarize
 from vpo_jax.evaluation.page import Block, Excerpt, Table, write_page
-from vpo_jax.evaluation.sections import PAIRED, cell, curve_blocks, k_panel, union
+from vpo_jax.evaluation.sections import PAIRED, cell, cost_panel, curve_blocks, k_panel, union
 from vpo_jax.zoo.studies.study import Findings
 
 _BASELINES = "grpo", "outcome", "base"  # A study's is the first of these that it has.
@@ -47,18 +47,18 @@ def write_study_page(
 
 def results_table(results: Mapping[str, dict[str, float]], evaluations: Mapping[str, Estimates] | None = None) -> Table:
     """A row for each arm, with the intervals of its evaluation if that is given."""
-    metrics = union(results.values())
-    found = {arm: Estimates(own, evaluations[arm].intervals if evaluations else {}) for arm, own in results.items()}
+    metrics, intervals = union(results.values()), {arm: x.intervals for arm, x in (evaluations or {}).items()}
+    found = {arm: Estimates(own, intervals.get(arm, {})) for arm, own in results.items()}
     return Table(["method", *metrics], [[arm, *(cell(own, name) for name in metrics)] for arm, own in found.items()])
 
 
 def write_coverage_page(
     path: Path, found: Findings, *, families: Sequence[str], caption: str, metric: str = ""
 ) -> None:
-    """Draws each of `families` over k. With `metric`, the arms are paired with the baseline that is best in it."""
+    """Draws `families` over k, and the first over tokens. Arms are paired with the baseline that leads in `metric`."""
     tables = {arm: evaluation.candidates for arm, evaluation in found.evaluations.items()}
     curves = {arm: summarize(rows, ks=curve_ks(rows)) for arm, rows in tables.items()}
-    panels = [k_panel(curves, family) for family in families]
+    panels = [*(k_panel(curves, family) for family in families), cost_panel(curves, families[0])]
     pictures = list(curve_blocks(panels, plots.line_styles(tables), f"{caption} {PROMPT_BAND}", "at the largest k"))
     baselines = [arm for arm in tables if not arm.startswith("vpo")]
     strongest = max(baselines, key=lambda arm: found.results[arm][metric]) if metric else None

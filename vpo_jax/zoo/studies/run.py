@@ -24,7 +24,7 @@ from vpo_jax.training.train import fit
 from vpo_jax.types import Json, Record
 from vpo_jax.zoo.studies.page import results_table
 from vpo_jax.zoo.studies.study import Findings, Results, Study, Trial
-from vpo_jax.zoo.studies.testing import at_best_temperature, evaluate_once
+from vpo_jax.zoo.studies.testing import measure_policy
 
 __all__ = ["STUDIES", "Findings", "Results", "Study", "find_study", "format_results", "run_study"]
 
@@ -35,6 +35,8 @@ STUDIES = {
     "distil": "distil:DISTIL",
     "protoqa": "protoqa:PROTOQA",
     "protoqa_sets": "protoqa_sets:PROTOQA_SETS",
+    "queries": "queries:QUERIES",
+    "queries_rates": "queries:QUERIES_RATES",
     "courier": "courier:COURIER",
     "vpr": "agents:VPR",
     "rlvp": "agents:RLVP",
@@ -61,7 +63,7 @@ def run_study(
     """Writes report.html and results.json, and returns the results. The same call again resumes.
 
     `task` picks among the study's tasks. `scale` multiplies the training steps, the warm start's too, and the number
-    of test problems. `model`, `data` and `eval_data` are for the ProtoQA studies, which need `data`.
+    of test problems. `model`, `data` and `eval_data` are for the studies on a real model, which need `data`.
     """
     study = find_study(name)
     task = task or study.tasks[0]
@@ -93,21 +95,18 @@ def run_study(
     settings: Json = {"task": task, "task_options": study.test_options, "seed": seed, "prompts": sizes["prompts"]}
     test = EvalConfig(**settings | dict(start.test), pool=study.pool)
     base = dataclasses.replace(test, **start.base, model=str(start.model), out=str(folder / "base"))
-    tests = {"base": at_best_temperature(trial, start, base)}
-    evaluations = {"base": evaluate_once(study, tests["base"])}
+    measured = {"base": measure_policy(trial, start, base)}
     for arm, config in configs.items():
         config = dataclasses.replace(config, **start.training, model=start.model)
         fit(study.prepare(trial, arm, config) if study.prepare else config)
-        tests[arm] = at_best_temperature(trial, start, dataclasses.replace(test, run=config.out))
-        evaluations[arm] = evaluate_once(study, tests[arm])
+        measured[arm] = measure_policy(trial, start, dataclasses.replace(test, run=config.out))
 
     histories = {arm: read_metrics(folder / arm) for arm in configs}
-    results = {}
-    for arm, evaluation in evaluations.items():
-        metrics = evaluation.metrics | _training_metrics(histories.get(arm, []))
-        metrics |= study.measure(tests[arm]) if study.measure else {}
-        metrics |= {"temperature": tests[arm].temperature or 0.0} if study.temperatures else {}
+    evaluations, results = {arm: evaluation for arm, (evaluation, _) in measured.items()}, {}
+    for arm, (_, metrics) in measured.items():
+        metrics |= _training_metrics(histories.get(arm, []))
         results[arm] = {metric: metrics[metric] for metric in study.metrics if metric in metrics}
+    results |= study.references(trial) if study.references else {}
     words = {**sizes, "prompts": evaluations["base"].prompts, "seed": seed, "task": task, "model": model}
     title, *description = (text.format(**words) for text in (study.title, *study.description))
     write_json(folder / "results.json", identity | {"methods": results})
@@ -147,9 +146,10 @@ def _scaled(arm: Record, scale: float) -> Json:
 
 
 def _training_metrics(history: Sequence[Record]) -> dict[str, float]:
-    """The shares of groups and of whole steps without gradient, and the tokens sampled in all."""
+    """The shares of groups and of whole steps without gradient, a usual step's time, and all sampled tokens."""
     if not history:
         return {}
     shares = [line["no_gradient"] for line in history]
     metrics = {"no_gradient": statistics.fmean(shares), "idle_steps": shares.count(1) / len(shares)}
+    metrics["step_seconds"] = statistics.median(line["step_seconds"] for line in history)
     return metrics | {name: value for name, value in history[-1].items() if name == "sampled_tokens"}

@@ -73,11 +73,13 @@ class Study:
     prompts: int
     pool: int
     metrics: Sequence[str]
+    ks: Sequence[int] | None = None  # of the metrics, if not the usual ones
     write_page: Callable[[Path, Findings], None]
     warm_start_options: Record | None = None  # task options of the warm start alone
     warm_start_attempts: int = 1  # in half of its chats, on an environment
     measure: Callable[[EvalConfig], Mapping[str, float]] | None = None  # further metrics of the policy in a config
     figures: Callable[[EvalConfig, Pools], Mapping[str, Record]] | None = None  # the same by problem, for intervals
+    references: Callable[[Trial], Results] | None = None  # further rows of the table, which need no model
     model: str | None = None  # the default of a study on a real model
     split: Callable[[Sequence[Record], Sequence[Record] | None], Splits] | None = None  # of its data and eval_data
     start: Callable[[Trial], Start] = tiny_start
@@ -85,4 +87,5 @@ class Study:
     test_options: Record = dataclasses.field(default_factory=dict)  # task options of the evaluation
     temperatures: Sequence[float] = ()  # each policy is tested at the one that does best on validation problems
     chosen_by: str = ""  # the metric that decides that
+    also_tuned: Sequence[str] = ()  # further metrics that each get their own temperature, as "tuned/METRIC"
     validation_prompts: int = 0

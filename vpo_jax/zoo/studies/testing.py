@@ -12,22 +12,29 @@ from vpo_jax.evaluation.metrics import summarize
 from vpo_jax.evaluation.plan import EvalPlan
 from vpo_jax.evaluation.saving import TABLE, check_folder
 from vpo_jax.files import differences
+from vpo_jax.types import Value
 from vpo_jax.zoo.studies.study import Start, Study, Trial
 
 
-def at_best_temperature(trial: Trial, start: Start, test: EvalConfig) -> EvalConfig:
-    """No test problem has a say in it."""
-    study = trial.study
-    if not study.temperatures:
-        return test
+def measure_policy(trial: Trial, start: Start, test: EvalConfig) -> tuple[Evaluation, dict[str, float]]:
+    """Its evaluation and its metrics. No test problem has a say in the temperature."""
+    study, folder = trial.study, Path(test.run or str(test.out))
     settings = {"prompts": math.ceil(trial.scale * study.validation_prompts), **start.validation}
 
-    def score(temperature: float) -> float:
-        out = Path(test.run or str(test.out)) / "validation" / f"{temperature:g}"
-        config = dataclasses.replace(test, **settings, temperature=temperature, out=str(out))
-        return evaluate_once(study, config).metrics[study.chosen_by]
+    def at(temperature: float, place: str, **own: Value) -> dict[str, float]:
+        out = str(folder / place / f"{temperature:g}")
+        return evaluate_once(study, dataclasses.replace(test, **own, temperature=temperature, out=out)).metrics
 
-    return dataclasses.replace(test, temperature=max(study.temperatures, key=score))
+    tries = {x: at(x, "validation", **settings) for x in study.temperatures}
+    best = {name: max(tries, key=lambda x: tries[x][name]) for name in (study.chosen_by, *study.also_tuned) if tries}
+    test = dataclasses.replace(test, temperature=best.get(study.chosen_by, test.temperature))
+    evaluation = evaluate_once(study, test)
+    metrics = evaluation.metrics | dict(study.measure(test) if study.measure else {})
+    for name, temperature in best.items():
+        metrics[f"tuned/{name}"] = (metrics if temperature == test.temperature else at(temperature, "tuned"))[name]
+        if name == study.chosen_by:
+            metrics |= {"temperature": temperature, "validation": tries[temperature][name]}
+    return evaluation, metrics
 
 
 def evaluate_once(study: Study, test: EvalConfig) -> Evaluation:
@@ -43,4 +50,4 @@ def evaluate_once(study: Study, test: EvalConfig) -> Evaluation:
         rows = [dataclasses.replace(row, figures={**(row.figures or {}), **own[row.prompt_id]}) for row in rows]
         if hosts.is_first_host():
             write_candidates(rows, table)
-    return Evaluation(**vars(summarize(rows, seed=test.seed)), candidates=rows)
+    return Evaluation(**vars(summarize(rows, ks=study.ks, seed=test.seed)), candidates=rows)

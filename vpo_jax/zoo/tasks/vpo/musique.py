@@ -14,7 +14,7 @@ from vpo_jax.types import Json, Message, Record, Split
 from vpo_jax.zoo.tasks.marked import marked_answer
 from vpo_jax.zoo.tasks.question import reword
 
-_HUB_ID = "dgslibisey/MuSiQue"
+HUB_ID = "dgslibisey/MuSiQue"
 _MAX_HOPS = 4
 _TEST_QUESTIONS_PER_HOP_COUNT = 100
 
@@ -62,8 +62,8 @@ class Musique(SingleTurnTask):
 
     def records(self, split: Split) -> Sequence[Record]:
         if split == "train":
-            return read_records(self, f"{_HUB_ID}:train")
-        held_out = read_records(self, f"{_HUB_ID}:validation")
+            return read_records(self, f"{HUB_ID}:train")
+        held_out = read_records(self, f"{HUB_ID}:validation")
         by_hops = ([record for record in held_out if len(_support(record)) == hops] for hops in (2, 3, 4))
         return [record for group in by_hops for record in shuffled(group, seed=42)[:_TEST_QUESTIONS_PER_HOP_COUNT]]
 

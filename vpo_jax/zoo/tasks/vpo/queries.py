@@ -1,0 +1,88 @@
+"""Search queries for a multi-hop question. It needs several paragraphs, and one query retrieves one."""
+
+import dataclasses
+import functools
+import random
+import re
+import zlib
+from collections.abc import Sequence
+
+from rank_bm25 import BM25Plus
+
+from vpo_jax.data.fields import own_completion, prompt_field
+from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.tasks.parsing import after_reasoning
+from vpo_jax.tasks.records import read_records
+from vpo_jax.types import Message, Record, Split
+from vpo_jax.zoo.tasks.marked import marked_answer
+from vpo_jax.zoo.tasks.question import question_text
+from vpo_jax.zoo.tasks.vpo.musique import HUB_ID
+from vpo_jax.zoo.tasks.vpo.paragraphs import read_paragraphs
+
+_STOP_WORDS = """a an and are as at be but by for if in into is it no not of on or such that the their then there these
+    they this to was will with"""  # Lucene's
+_IGNORED = frozenset(_STOP_WORDS.split())
+_SPAN = 2, 5  # the fewest and the most words of a demonstration
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Queries(SingleTurnTask):
+    """Each supporting paragraph is an objective: 1 if BM25 ranks it first among the record's paragraphs."""
+
+    name = "queries"
+    tag = "query"
+    one_line = True
+    retrieves = True
+    small_reply_tokens = 2 * _SPAN[1]
+
+    def dimensions(self, record: Record) -> tuple[str, ...]:
+        return tuple(f"paragraph_{n}" for n in range(1, len(record["supporting"]) + 1))
+
+    def prepare(self, record: Record) -> Record:
+        question, (paragraphs, supporting) = prompt_field(record, "question"), read_paragraphs(record)
+        # The first of equal scores wins, so the order is one that neither the file nor the labels decide.
+        ordered = sorted(set(paragraphs), key=lambda text: (zlib.crc32(text.encode()), text))
+        wanted = sorted({ordered.index(paragraphs[i]) for i in supporting})
+        return {"question": question, "paragraphs": ordered, "supporting": wanted, **own_completion(record)}
+
+    def records(self, split: Split) -> Sequence[Record]:
+        return read_records(self, f"{HUB_ID}:{'train' if split == 'train' else 'validation'}")
+
+    def prompt(self, record: Record) -> str | list[Message]:
+        asked = record["question"]
+        if self.small:
+            return question_text(asked)
+        chat = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+        return chat if chat[0]["role"] == "system" else [{"role": "system", "content": "Write a search query."}, *chat]
+
+    def ask_for_several(self, count: int) -> str:
+        return super().ask_for_several(count) if self.small else f"Write {count}, one a line."
+
+    def parse(self, record: Record, text: str) -> str | None:
+        """The words that BM25 reads in the marked answer or the first line. Their order means nothing to it."""
+        text = after_reasoning(text)
+        return " ".join(sorted(_words((marked_answer(text) or text).strip().partition("\n")[0]))) or None
+
+    def reward(self, record: Record, answer: str) -> Sequence[float]:
+        scores = _index(tuple(record["paragraphs"])).get_scores(answer.split())
+        return [float(scores.max() > 0 and scores.argmax() == wanted) for wanted in record["supporting"]]
+
+    def solved(self, record: Record, rewards: Sequence[float]) -> bool:
+        return any(rewards)
+
+    def example(self, record: Record, rng: random.Random) -> str:
+        """A random span of the question, which needs no label."""
+        words = question_text(record["question"]).rstrip("? ").split()
+        length = min(rng.randint(*_SPAN), len(words))
+        start = rng.randint(0, len(words) - length)
+        return " ".join(words[start : start + length])
+
+
+def _words(text: str) -> list[str]:
+    return [word for word in re.findall(r"\w\w+", text.lower()) if word not in _IGNORED]
+
+
+@functools.lru_cache(maxsize=64)
+def _index(paragraphs: tuple[str, ...]) -> BM25Plus:
+    """Without its `delta`, this is BM25 with an IDF that stays positive among a few paragraphs."""
+    return BM25Plus([_words(text) or [""] for text in paragraphs], delta=0)
