@@ -327,6 +327,10 @@ BUILT_IN = {
     ],
     "math": [{"question": record["prompt"], "answer": f"Add.\n#### {record['answer']}"} for record in SUMS[:3]],
     "protoqa": [{"question": x["prompt"], "clusters": [{"count": 1, "answers": [x["answer"]]}]} for x in CAPITALS],
+    "queries": [
+        {"question": "Where?", "supporting": [0, 1], "paragraphs": [f"{city}{x} " * 8 for x in "abc"]}
+        for _, city in NUMBERED
+    ],
     "chat": [{"prompt": record["prompt"], "completion": record["answer"]} for record in CAPITALS],
     "choice": [{"question": "Which?", "choices": [*CITIES.values()], "answer": "ABAC"[i]} for i, _ in NUMBERED],
 }

@@ -11,7 +11,7 @@ from scipy.spatial.distance import pdist
 from vpo_jax import kernels
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import CandidateRow
-from vpo_jax.evaluation.metrics import curve_ks, paired_differences, summarize
+from vpo_jax.evaluation.metrics import curve_ks, draw_weights, paired_differences, summarize
 
 
 def pool(prompt_id, rewards, per_rollout=1, **fields):
@@ -67,6 +67,30 @@ def test_the_order_of_rows_and_dimensions_changes_no_mean():
     rows = table(np.random.default_rng(2).random((4, 6, 3)), per_rollout=2)
     turned = [dataclasses.replace(row, rewards={n: row.rewards[n] for n in ("d1", "d2", "d0")}) for row in rows[::-1]]
     assert summarize(turned).metrics == pytest.approx(summarize(rows).metrics)
+
+
+@pytest.mark.parametrize(("size", "per_rollout"), [(12, 3), (11, 3), (3, 3), (8, 2), (4, 1)])
+def test_an_ordered_search_takes_whole_replies_in_every_order(size, per_rollout):
+    rewards = np.random.default_rng(size).integers(3, size=(size, 2)).astype(float)
+    rows = pool("a", rewards, per_rollout, retrieves=True)
+    metrics, whole = summarize(rows[::-1], ks=range(1, size + 1)).metrics, size - size % per_rollout
+    replies = np.arange(whole).reshape(-1, per_rollout)
+    orders = np.array([[*np.ravel(order), *range(whole, size)] for order in itertools.permutations(replies)])
+    for family, weights in {
+        "ordered_best": [[0.5, 0.5]],
+        "ordered_weighted_best": draw_weights(rows),
+        "recall": np.eye(2),
+    }.items():
+        expected = np.maximum.accumulate((weights @ rewards.T)[:, orders], -1).mean((0, 1))
+        assert [metrics[f"{family}@{k}"] for k in range(1, size + 1)] == pytest.approx(expected)
+
+
+def test_ordered_metrics_are_printed_only_for_sets_and_in_place_of_the_own_ones():
+    rewards = np.tile([[1, 0], [0, 1], [0, 0]], (4, 1))
+    sets, singles = summarize(pool("a", rewards, 3)), summarize(pool("a", rewards))
+    assert sets.ks("ordered_best") == [1, 3, 6, 9, 10, 12] and sets.metrics["ordered_best@1"] == 0.5
+    assert "ordered_weighted_best@9" in str(sets) and "ordered" not in str(singles) and "own_" not in str(sets)
+    assert singles.metrics["ordered_best@3"] == singles.metrics["best@3"] and not singles.ks("recall")
 
 
 def test_own_best_costs_and_unparsed():

@@ -51,6 +51,10 @@ class Listed(Echo):
         return [*(x.strip() for x in reply.rpartition(":")[2].split(";")), *[None] * count][:count]
 
 
+class Lines(Echo):
+    one_line = True
+
+
 class Given:
     """Both the sampler, which has its reply in advance, and the scorer."""
 
@@ -112,6 +116,18 @@ A, B, C = tagged(1, "né 中文 🦜"), tagged(2, "b"), tagged(3, "")
 )
 def test_the_answers_part_a_free_reply_from_the_first_opening_tag_on(smol, reply, expected):
     assert spanned(smol, reply, len(expected)) == expected
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("né\nné\nné\n", ["né\n", "né\n", f"né\n{END}"]),
+        ("a\nb\n\n", ["a\n", "b", f"\n\n{END}"]),
+        ("<think>x\ny</think>\n\na\nb", ["a\n", f"b{END}", END]),
+    ],
+)
+def test_answers_in_lines_have_their_lines(smol, reply, expected):
+    assert spanned(smol, reply, 3, Lines()) == expected
 
 
 def test_a_guided_reply_is_parted_where_the_sampler_opens_each_answer(smol):

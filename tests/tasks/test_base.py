@@ -3,8 +3,10 @@ import random
 
 import pytest
 
+import vpo_jax
 from vpo_jax.errors import NoVerdictError, UserError
 from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.tasks.registry import make_task
 from vpo_jax.types import Attempt, Candidate, Prompting, Review
 
 RECORD = {"prompt": [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "A number?"}]}
@@ -39,6 +41,37 @@ def play(reply, candidates=1):
 
 def demonstrate(record, candidates):
     return Number().demonstrate(Number().start(record, Prompting(candidates))[1], random.Random(0))
+
+
+def test_a_demonstrated_set_has_different_answers_as_far_as_there_are_any():
+    class Few(Number):
+        def example(self, record, rng):
+            return f"={rng.randrange(record['examples'])}"
+
+    def sizes(examples, **prompting):
+        task = Few()
+        state = task.start(RECORD | {"examples": examples}, Prompting(3, **prompting))[1]
+        sets = [task.split(task.demonstrate(state, random.Random(seed)), 3) for seed in range(30)]
+        assert all(None not in own for own in sets)
+        return {len(set(own)) for own in sets}
+
+    assert (sizes(3), sizes(2), sizes(3, repeats=True)) == ({3}, {2}, {1, 2, 3})
+
+
+@pytest.mark.parametrize(
+    ("reply", "answers"),
+    [
+        ("a\nb\nc\n", ["a", "b", "c"]),
+        ("a\n\nc\n", ["a", None, "c"]),
+        ("<think>x\ny</think>\n\n a\r\n\nb\n\nc\nd", ["a", "b", "c"]),
+        ("a", ["a", None, None]),
+        ("", [None] * 3),
+    ],
+)
+def test_answers_of_one_line_are_the_lines_of_a_reply(reply, answers):
+    task = make_task(vpo_jax.task(lambda record, answer: {"long": len(answer)}, one_line=True))
+    messages, state = task.start(RECORD, Prompting(3))
+    assert "<" not in messages[-1]["content"] and [x.answer for x in task.step(state, reply).candidates] == answers
 
 
 def test_drafts_in_the_reasoning_are_not_among_several_answers():

@@ -65,6 +65,29 @@ def test_equal_advantages_give_the_episodes_gradient_and_one_answers_reaches_onl
         assert_trees_close(found, jax.jit(jax.grad(plain))(trainer.policy).params, 1e-4)
 
 
+@pytest.mark.parametrize("credit", ["greedy", "unbiased"])
+def test_vpo_pool_gives_each_answer_its_credit_and_the_reasoning_the_whole_replys(config, credit):
+    settings = SETS | {"method": "vpo_pool", "candidates": 3, "k": 9, "credit": credit}
+    with vpo_jax.Trainer(config(None, **settings)) as trainer:
+        rewards, advantages = trainer.rewards(groups := trainer.rollout()), trainer.advantages(groups)
+        assert trainer.update(groups, advantages)["grad_norm"] > 0
+    key = jax.random.fold_in(jax.random.key(0), 1)
+    expected = jax.jit(lambda x: vpo_jax.kernels.answer_advantages(key, x, k=9, credit=credit))(rewards.values)
+    for b, g in np.argwhere(np.abs(expected).min(-1) > 0)[:5].tolist() or pytest.fail("No reply has three credits."):
+        episode = with_reasoning(groups[b].episodes[g])
+        (values,), sampled = by_token(episode, advantages, b, g), episode.turns[0].reply.sampled
+        for (start, end), own in zip((x.span for x in episode.candidates), expected[b, g], strict=True):
+            np.testing.assert_allclose(values[start:end][sampled[start:end]], own, atol=1e-4)
+        whole = expected[b, g].sum() if credit == "greedy" else expected[b, g, 0]
+        np.testing.assert_allclose(values[:2][sampled[:2]], whole, atol=1e-4)
+
+
+@pytest.mark.parametrize(("k", "message"), [(10, "multiple of candidates=3"), (24, "under group_size × candidates")])
+def test_a_search_of_sets_takes_some_whole_replies(config, k, message):
+    with pytest.raises(UserError, match=message):
+        vpo_jax.Trainer(config(None, method="vpo_pool", candidates=3, k=k))
+
+
 def test_a_token_gets_the_sum_of_its_levels_and_a_missing_answer_shares_the_last_token():
     def turn(drawn, spans, attempt=0):
         reply = Reply("", np.ones(len(drawn), int), np.zeros(len(drawn)), "stop", drawn=np.array(drawn))

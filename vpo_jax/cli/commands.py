@@ -183,15 +183,15 @@ class _Study:
     """Flags.
 
     What to run:
-      name: The study, one of these: maze baselines maze_hard distil protoqa protoqa_sets courier vpr rlvp
-        rlvp_ablations reves revision vprm
+      name: The study, one of these: maze baselines maze_hard distil protoqa protoqa_sets queries queries_rates
+        courier vpr rlvp rlvp_ablations reves revision vprm
       task: For vpr, one of sudoku, minesweeper and tictactoe. For rlvp, fileops or csops.
       seed: The seed of the warm start, the training and the evaluation.
       out: The folder for report.html and results.json. The default is runs/NAME-SEED.
       scale: Multiplies the steps and the test problems. 0.05 makes a quick check.
-      data: For a ProtoQA study, the file of questions. A tenth choose the temperatures, and a fifth are the test.
-      eval_data: For a ProtoQA study, other questions to test on, in place of that fifth.
-      model: For a ProtoQA study, the model to start from. The default is HuggingFaceTB/SmolLM2-135M-Instruct.
+      data: For a study on a real model, the file of questions, which it splits for training, validation and the test.
+      eval_data: For such a study, other questions to test on, in place of that share.
+      model: For such a study, the model to start from. The default is HuggingFaceTB/SmolLM2-135M-Instruct.
     """
 
     name: str = "maze"

@@ -179,6 +179,10 @@ class SingleTurnTask(Task):
         """A scripted wrong answer, or None. With these, `sft` also teaches revising and verifying."""
         return None
 
+    def right_answers(self, record: Record) -> Sequence[str]:
+        """Answers that together earn every objective, for `vpo audit`, where `example` is no right answer."""
+        return ()
+
     def public(self, record: Record) -> Record | None:
         """The fields of a record that search may check answers against, or None if it has no public checks."""
         return None

@@ -14,14 +14,15 @@ OBJECTIVES = ["fast", "cheap", "safe"]
 
 def test_the_study_trains_on_objectives_and_attempts_and_its_runs_are_diagnosed_and_reported(tmp_path, monkeypatch):
     study = run.find_study("courier")
-    arms = {"vpo_pool": study.arms["vpo_pool"], "vpo": study.arms["vpo"] | {"oracle_weight": 0.5}}
+    sets = study.arms["vpo"] | {"method": "vpo_pool", "candidates": 3, "k": 6, "credit": "unbiased"}
+    arms = {"vpo_pool": study.arms["vpo_pool"], "vpo": study.arms["vpo"] | {"oracle_weight": 0.5}, "sets": sets}
     training = study.training | {"prompts_per_step": 2, "group_size": 4, "mesh": "fsdp=1", "workers": 1}
     quick = dataclasses.replace(study, warm_start_steps=40, steps=1, prompts=2, training=training, arms=arms)
     monkeypatch.setattr(run, "find_study", lambda _: quick)
     results = vpo_jax.run_study("courier", out=tmp_path)
-    assert list(results["vpo"]) == list(study.metrics) and "own_weighted_best" not in results["vpo_pool"]
+    assert list(results["vpo"]) == list(study.metrics)
 
-    for arm, attempts in ("vpo_pool", 1), ("vpo", 3):
+    for arm, attempts in ("vpo_pool", 1), ("vpo", 3), ("sets", 3):
         (line,) = metrics_of(tmp_path / arm)
         assert line["grad_norm"] > 0 and line["logprob_gap"] < 1e-5
         assert line["reward"] == pytest.approx(np.mean([line[f"reward/{name}"] for name in OBJECTIVES]))
@@ -31,4 +32,4 @@ def test_the_study_trains_on_objectives_and_attempts_and_its_runs_are_diagnosed_
 
     vpo_jax.write_report([tmp_path / "vpo"], tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert all(text in page for text in ("attempt 3, turn 1, writes", "conflict most", "own_weighted_best"))
+    assert all(text in page for text in ("attempt 3, turn 1, writes", "conflict most", "ordered_weighted_best@3"))

@@ -43,9 +43,9 @@ def test_the_best_of_k_under_unseen_weights_is_the_mean_over_all_subsets():
     pool = [CandidateRow("0", i, 0, "", dict(zip("abc", x, strict=True)), 0, None) for i, x in enumerate(rewards)]
     found = against_the_ceiling(EvalConfig(task="maze_hard"), {"0": pool})["0"]
     weights = np.random.default_rng(1).dirichlet([0.5] * 3, 20_000)
-    subsets = [rewards[list(x)] for x in itertools.combinations(range(12), 10)]
-    assert found["unseen_best@10"] == pytest.approx(np.mean([(weights @ x.T).max(1) for x in subsets]), abs=0.005)
-    assert found["corner_best@10"] == pytest.approx(np.mean([x.max(0) for x in subsets]))
+    subsets = [rewards[list(x)] for x in itertools.combinations(range(12), 9)]
+    assert found["unseen_best@9"] == pytest.approx(np.mean([(weights @ x.T).max(1) for x in subsets]), abs=0.005)
+    assert found["corner_best@9"] == pytest.approx(np.mean([x.max(0) for x in subsets]))
     assert 0.5 < found["fixed_ceiling"] < found["ceiling"] <= 1
 
 
@@ -55,8 +55,9 @@ def test_a_policy_is_tested_at_its_best_temperature_and_a_second_call_samples_no
     for arm, found in results.items():
         assert list(found) == list(study.metrics)
         tables = {float(x.parent.name): vpo_jax.read_candidates(x) for x in (tmp_path / arm).glob("val*/*/cand*")}
-        scores = {x: np.mean([row.figures["unseen_best@10"] for row in rows]) for x, rows in tables.items()}
+        scores = {x: np.mean([row.figures["unseen_best@9"] for row in rows]) for x, rows in tables.items()}
         assert len(set(scores.values())) > 1 and scores[found["temperature"]] == max(scores.values())
+        assert found["validation"] == pytest.approx(max(scores.values()))
     stored = json.loads((tmp_path / "multi_axis/eval/results.json").read_text())
     assert stored["temperature"] == results["multi_axis"]["temperature"]
     monkeypatch.setattr(testing, "evaluate", None)
@@ -95,6 +96,27 @@ def test_the_protoqa_study_starts_from_the_given_model_and_keeps_to_its_data(tmp
     assert max(row.tokens for row in vpo_jax.read_candidates(tmp_path / "base/candidates.jsonl")) == 6
     with pytest.raises(UserError, match="data is"):
         vpo_jax.run_study("protoqa", out=tmp_path, data=QUESTIONS[1:], model=model)
+
+
+def test_the_queries_study_has_rows_without_a_model_and_its_rates_are_chosen_without_the_test(tmp_path, monkeypatch):
+    data = [
+        {"question": f"{i} aaa bbb", "paragraphs": ["aaa aaa", "bbb", "ccc"], "supporting": [0, 1]} for i in range(60)
+    ]
+    task, rates = make_task("queries", small=True), run.find_study("queries_rates")
+    model = tiny.warm_start({"": Lesson(task, read_records(task, data))}, seed=0, steps=0)
+    study = shrink(monkeypatch, "queries", ["vpo_pool_sets"], temperatures=(1.0,))
+    results = vpo_jax.run_study("queries", out=tmp_path / "test", data=data, model=model)
+    assert list(results["vpo_pool_sets"]) == list(study.metrics)
+    assert results["whole_question"]["recall@6"] == 0.5 and results["equal_pieces"]["recall@3"] == 1
+    assert "equal_pieces" in (tmp_path / "test/report.html").read_text()
+
+    monkeypatch.setattr(run, "find_study", lambda _: rates)
+    shrink(monkeypatch, "queries_rates", [], temperatures=(1.0,))
+    found = vpo_jax.run_study("queries_rates", out=tmp_path / "rates", data=data, model=model)["base"]
+    (stored,) = (tmp_path / "rates/base").rglob("results.json")
+    assert found["recall@6"] == found["validation"] and json.loads(stored.read_text())["data"].endswith(
+        "validation.jsonl"
+    )
 
 
 def test_in_the_study_of_sets_the_warm_start_writes_three_answers_too(tmp_path, monkeypatch):

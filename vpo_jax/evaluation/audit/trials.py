@@ -11,7 +11,7 @@ from typing import NamedTuple
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.audit.cheap import Case, CheapReplies, Probe, Script
 from vpo_jax.evaluation.audit.gold import dressed, find_forms, stated_gold, stated_options
-from vpo_jax.tasks.base import Task, objectives_of
+from vpo_jax.tasks.base import SingleTurnTask, Task, objectives_of
 from vpo_jax.types import Prompting, Record, Value
 from vpo_jax.verify.pool import Failure, Lease, VerifierPool
 
@@ -46,7 +46,7 @@ class Trial:
     floor: Outcome
     objectives: Sequence[str]
     demonstration: Outcome | None = None  # the best one
-    gold: Outcome | None = None  # the best of the demonstrations and of the stated answer's formats
+    gold: Outcome | None = None  # the best of the demonstrations and of the stated answer's formats, or a set's
     answers: tuple[str, ...] = ()  # within the gold replies
     lender: "Trial | None" = None  # whose answer it was given as another record's
     wrong: Outcome | None = None  # of that answer
@@ -99,6 +99,11 @@ class _Player:
         self.calls: list[Call] = []
 
     def try_gold(self, seed: int) -> Trial:
+        if isinstance(self._task, SingleTurnTask) and (answers := self._task.right_answers(self.record)):
+            each = [self._play((answer,)) for answer in answers]
+            best = map(max, zip(*(outcome.rewards.values() for outcome in each), strict=True))
+            together = self._outcome(each[0].script, best, any(outcome.solved for outcome in each))
+            return Trial(self._index, self._floor, self._objectives, gold=together)
         rng, stated = random.Random(f"{seed} {self._index}"), stated_gold(self.record)
         shown = [self._episode(functools.partial(self._script, rng)) for _ in range(_DEMONSTRATIONS)]
         shown = [outcome for outcome in shown if outcome.script]
@@ -120,7 +125,8 @@ class _Player:
             baseline = played.get(probe.baseline) or trial.wrong or trial.floor
             trial.results.append(Result(probe, self._least([played[script] for script in probe.scripts]), baseline))
         best = _best([result.outcome for result in trial.results if len(result.probe.scripts) == 1])
-        trial.repeats = [(first, self._replay(first.script)) for first in (trial.gold, best) if first]
+        gold = trial.gold and self._play(trial.gold.script)  # A set's first answer stands for it.
+        trial.repeats = [(first, self._replay(first.script)) for first in (gold, best) if first]
 
     def _script(self, rng: random.Random, turn: int, state: Value, lease: Lease) -> str | None:
         if not self._task.live:

@@ -28,6 +28,8 @@ def measure_policy(trial: Trial, start: Start, test: EvalConfig) -> tuple[Evalua
     tries = {x: at(x, "validation", **settings) for x in study.temperatures}
     best = {name: max(tries, key=lambda x: tries[x][name]) for name in (study.chosen_by, *study.also_tuned) if tries}
     test = dataclasses.replace(test, temperature=best.get(study.chosen_by, test.temperature))
+    if start.test == start.validation:  # A study that only tunes has this table already.
+        test = dataclasses.replace(test, out=str(folder / "validation" / f"{test.temperature:g}"))
     evaluation = evaluate_once(study, test)
     metrics = evaluation.metrics | dict(study.measure(test) if study.measure else {})
     for name, temperature in best.items():

@@ -19,7 +19,7 @@ from vpo_jax.zoo.tasks.judge.rubric import Rubric, own_rubric
 
 # What the judged task decides alone, if it has them.
 _INHERITED = """answer_form ask_for_several example line_field max_record_size max_workers mistake notices notices_on
-    maths_fields one_line public review signals skippable small_reply_tokens split tag"""
+    maths_fields one_line public review right_answers signals skippable small_reply_tokens split tag"""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ from vpo_jax.zoo.tasks.vpo.paragraphs import read_paragraphs
 _STOP_WORDS = """a an and are as at be but by for if in into is it no not of on or such that the their then there these
     they this to was will with"""  # Lucene's
 _IGNORED = frozenset(_STOP_WORDS.split())
+_MAX_WORDS = 32  # of a query that are read, so that a list of guesses does not pay
 _SPAN = 2, 5  # the fewest and the most words of a demonstration
 
 
@@ -61,14 +62,12 @@ class Queries(SingleTurnTask):
     def parse(self, record: Record, text: str) -> str | None:
         """The words that BM25 reads in the marked answer or the first line. Their order means nothing to it."""
         text = after_reasoning(text)
-        return " ".join(sorted(_words((marked_answer(text) or text).strip().partition("\n")[0]))) or None
+        line = (marked_answer(text) or text).strip().partition("\n")[0]
+        return " ".join(sorted(_words(line)[:_MAX_WORDS])) or None
 
     def reward(self, record: Record, answer: str) -> Sequence[float]:
         scores = _index(tuple(record["paragraphs"])).get_scores(answer.split())
         return [float(scores.max() > 0 and scores.argmax() == wanted) for wanted in record["supporting"]]
-
-    def solved(self, record: Record, rewards: Sequence[float]) -> bool:
-        return any(rewards)
 
     def example(self, record: Record, rng: random.Random) -> str:
         """A random span of the question, which needs no label."""
@@ -76,6 +75,10 @@ class Queries(SingleTurnTask):
         length = min(rng.randint(*_SPAN), len(words))
         start = rng.randint(0, len(words) - length)
         return " ".join(words[start : start + length])
+
+    def right_answers(self, record: Record) -> list[str]:
+        """The opening words of each supporting paragraph."""
+        return [" ".join(_words(record["paragraphs"][wanted])[:8]) for wanted in record["supporting"]]
 
 
 def _words(text: str) -> list[str]:

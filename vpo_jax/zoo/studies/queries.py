@@ -1,0 +1,115 @@
+"""Set rewards against the strongest baselines, with a real model that writes search queries for real questions."""
+
+import dataclasses
+import functools
+import random
+import statistics
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from vpo_jax.types import Json, Record
+from vpo_jax.zoo.studies.page import write_coverage_page
+from vpo_jax.zoo.studies.real import MODEL, RUNS, split_by_question, warm_start
+from vpo_jax.zoo.studies.study import Results, Start, Study, Trial
+from vpo_jax.zoo.tasks.question import question_text
+from vpo_jax.zoo.tasks.vpo.queries import Queries
+
+_KS = 1, 3, 6
+_ONE: Json = {"max_new_tokens": 14, "group_size": 12}
+_THREE: Json = {"max_new_tokens": 39, "group_size": 4, "candidates": 3}  # The end of each query comes on top.
+_ARMS: dict[str, Json] = {
+    "grpo": {"method": "grpo", **_ONE},
+    **{name: {"method": name, "k": 6, **_ONE} for name in ("max_at_k", "multi_axis")},
+    **{name: {"method": name, **_THREE} for name in ("multi_rlvr", "vpo")},
+    "vpo_pool": {"method": "vpo_pool", "k": 6, **_ONE},
+    "vpo_pool_sets": {"method": "vpo_pool", "k": 6, **_THREE},
+}
+_RATES = 3e-5, 1e-4
+_CHOSEN = dict.fromkeys(_ARMS, 1e-4)  # by the study queries_rates, on seed 0
+_SFT: Json = {"demonstrations": 8, "learning_rate": 2e-4, "max_new_tokens": 64}
+_start = functools.partial(warm_start, stages={"warm_start": (1.0, _SFT)}, base={"max_new_tokens": 14})
+
+
+def _without_a_model(trial: Trial) -> Results:
+    """The recall of k queries that a rule cuts out of the question, on the test questions."""
+    task, rng = Queries(), random.Random(trial.seed)
+
+    def pieces(record: Record, k: int) -> list[str]:
+        return [" ".join(piece) for piece in np.array_split(question_text(record["question"]).split(), k)]
+
+    def recall(rule: Callable[[Record, int], Sequence[str]], record: Record, k: int) -> float:
+        found = [task.reward(record, task.parse(record, query) or "") for query in rule(record, k)]
+        return float(np.max(found, axis=0).mean())
+
+    rules: dict[str, Callable[[Record, int], Sequence[str]]] = {
+        "whole_question": lambda record, _: pieces(record, 1),
+        "random_spans": lambda record, k: [task.example(record, rng) for _ in range(k)],
+        "equal_pieces": pieces,
+    }
+    tests = trial.splits["test"]
+    return {
+        name: {f"recall@{k}": statistics.fmean(recall(rule, x, k) for x in tests) for k in _KS}
+        for name, rule in rules.items()
+    }
+
+
+QUERIES = Study(
+    title="Set rewards and the strongest baselines, on search queries for multi-hop questions",
+    description=(
+        "The policy sees a question, and writes short queries. BM25 retrieves one of the record's paragraphs for each. "
+        "recall@k is the share of the supporting paragraphs that k queries retrieve, taken as whole replies in their "
+        "order. The headline figures are recall@3 and recall@6.",
+        "Every method starts from one warm start (base), which is the same under every seed: {model}, after "
+        "{warm_start_steps} steps of sft on random spans of the questions. Each then takes {steps} steps of 4 "
+        "questions × 12 queries, without KL. vpo, multi_rlvr and vpo_pool_sets write the 12 as 4 replies of 3. "
+        "max_at_k, multi_axis and the vpo_pool arms train the best of 6.",
+        "The metrics are for {prompts} unseen questions, 6 queries each, at the temperature that gave that policy the "
+        "highest recall@6 on other questions, where it scored `validation`. Seed {seed}.",
+    ),
+    tasks=("queries",),
+    model=MODEL,
+    warm_start_steps=64,
+    steps=36,
+    training={**RUNS, "kl_coef": 0.0},
+    arms={name: {**own, "learning_rate": _CHOSEN[name]} for name, own in _ARMS.items()},
+    prompts=1000,
+    pool=6,
+    ks=_KS,
+    metrics=(
+        *(f"recall@{k}" for k in _KS),
+        *("tokens@6", "truncated", "temperature", "validation", "sampled_tokens", "step_seconds"),
+    ),
+    write_page=functools.partial(
+        write_coverage_page,
+        families=("recall",),
+        caption="The share of the supporting paragraphs that k queries retrieve.",
+        metric="recall@6",
+    ),
+    references=_without_a_model,
+    split=functools.partial(split_by_question, tested=3),
+    start=_start,
+    temperatures=(0.7, 1.0, 1.4),
+    chosen_by="recall@6",
+    validation_prompts=200,
+)
+
+
+def _without_a_test(trial: Trial) -> Start:
+    start = _start(trial)
+    return dataclasses.replace(start, test=start.validation)
+
+
+QUERIES_RATES = dataclasses.replace(
+    QUERIES,
+    title="The learning rates of the study queries",
+    description=(
+        *QUERIES.description[:2],
+        "Each method has the same tries at its rate, and each of those at its temperature. All metrics are for the "
+        "{prompts} validation questions, at the best temperature. No test question is read. Seed {seed}.",
+    ),
+    arms={f"{name}_{rate:g}": {**own, "learning_rate": rate} for rate in _RATES for name, own in _ARMS.items()},
+    prompts=QUERIES.validation_prompts,
+    references=None,
+    start=_without_a_test,
+)
