@@ -145,8 +145,8 @@ class PolicyBackend:
         )
         every = _STREAMED if request.stream else _WHOLE
         answers = None if config.free_form else blank_answers(self._task, config.candidates)
-        room = max_tokens, config.max_context_tokens
-        form = form_for(answers, self._chat, prompt, *room, config.closing_tags) if answers else None
+        lengths = max_tokens, config.max_context_tokens
+        form = form_for(answers, self._chat, prompt, *lengths, config.closing_tags) if answers else None
         return _Job((sampling, replies), prompt, seeds.reshape(-1, 2), choices, reading, every, Answer(), form)
 
     def _work(self) -> None:

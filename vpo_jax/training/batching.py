@@ -16,6 +16,7 @@ from vpo_jax.training.credit import by_token
 from vpo_jax.types import Advantages, Episode, Group, Tree
 
 _WORTH_UNPADDING = 0.85  # of a micro-batch's positions, at most, remain
+_SHORT = 256  # positions. Up to here, padding that only attention sees costs less than compiling further shapes.
 
 
 class Batch(NamedTuple):
@@ -131,7 +132,7 @@ def pack(rows: Sequence[Row], batching: Batching, shards: int) -> Iterator[tuple
 
     Each comes with the positions that its continuations need end to end, and with its rows as they lie in it.
     """
-    sizes = functools.partial(_sizes, few_shapes=batching.few_shapes)
+    sizes = functools.partial(_sizes, batching=batching)
     pieces = sorted(_pieces(rows, batching), key=lambda piece: sizes([piece]), reverse=True)
     prompts = min(batching.prompts_per_step, batching.minibatch_prompts)
     # There are more pieces than prompts when each turn has a prompt of its own.
@@ -165,10 +166,11 @@ def _pieces(rows: Sequence[Row], batching: Batching) -> list[list[Row]]:
     return [piece for pieces in by_prompt.values() for piece in pieces]
 
 
-def _sizes(pieces: Sequence[list[Row]], few_shapes: bool) -> tuple[int, int]:
+def _sizes(pieces: Sequence[list[Row]], batching: Batching) -> tuple[int, int]:
     """The positions that these pieces need for a prompt, and for its continuations."""
     positions = bucket(max(sum(len(row.tokens) for row in piece) for piece in pieces))
-    return max(prompt_bucket(piece[0].prompt) for piece in pieces), power_of_two(positions) if few_shapes else positions
+    coarse = batching.few_shapes or (batching.compact and positions < _SHORT)
+    return max(prompt_bucket(piece[0].prompt) for piece in pieces), power_of_two(positions) if coarse else positions
 
 
 def _batch(pieces: Sequence[list[Row]], size: int, batching: Batching) -> Batch:

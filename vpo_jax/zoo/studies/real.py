@@ -42,10 +42,10 @@ def warm_start(trial: Trial, *, stages: Mapping[str, tuple[float, Json]], base: 
         elif path.read_bytes() != content:
             raise UserError(f"{path} is not the study's own {name} split. Move it, or choose another --out.")
     model = str(trial.model)
-    shared = RUNS | {"method": "sft", "task": trial.task, "data": files["train"], "warmup_steps": 5, "remat": "none"}
+    shared: Json = {"method": "sft", "task": trial.task, "data": files["train"], "warmup_steps": 5, "remat": "none"}
     for stage, (share, own) in stages.items():
         out, steps = str(trial.folder / stage), math.ceil(share * trial.sizes["warm_start_steps"])
-        fit(TrainConfig(**shared | own, seed=0, steps=steps, decay_steps=steps, model=model, out=out))
+        fit(TrainConfig(**RUNS | shared | own, seed=0, steps=steps, decay_steps=steps, model=model, out=out))
         model = out
     training = {"data": files["train"], "warm_start_steps": None}
     return Start(Path(model), training, {"data": files["test"]}, {"data": files["validation"]}, base)
