@@ -13,11 +13,12 @@ from vpo_jax.evaluation.sections import best_at_k_panels
 
 def test_the_close_up_spans_only_the_large_k_and_each_curve_has_its_band():
     best = {f"best@{k}": 1 - 1 / k for k in range(1, 31)}
+    costs = {f"tokens@{k}": 7.0 * k for k in range(1, 31)}
     found = {
-        "a": Estimates(best, {name: (value - 0.01, value + 0.02) for name, value in best.items()}),
+        "a": Estimates(best | costs, {name: (value - 0.01, value + 0.02) for name, value in best.items()}),
         "short": Estimates({"best@1": 0.1}, {"best@1": (0.05, 0.3)}),
     }
-    whole, close_up = plots.panels_figure(best_at_k_panels(found), plots.line_styles(found)).axes
+    whole, close_up, by_cost = plots.panels_figure(best_at_k_panels(found), plots.line_styles(found)).axes
     assert whole.get_xscale() == "log"
     np.testing.assert_array_equal(whole.lines[0].get_ydata(), list(best.values()))
     band, bar = whole.collections
@@ -25,6 +26,8 @@ def test_the_close_up_spans_only_the_large_k_and_each_curve_has_its_band():
     assert bar.get_segments()[0].tolist() == [[1, 0.05], [1, 0.3]]
     np.testing.assert_array_equal(close_up.lines[0].get_xdata(), np.arange(10, 31))
     assert close_up.get_ylim()[0] > 0.85
+    (line,) = by_cost.lines
+    np.testing.assert_array_equal(line.get_xydata().T, [list(costs.values()), list(best.values())])
 
 
 def test_names_are_drawn_as_written_and_the_callers_settings_are_kept():

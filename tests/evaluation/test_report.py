@@ -68,6 +68,19 @@ def test_runs_and_an_evaluation_are_compared_on_one_self_contained_page(tmp_path
     assert "different problems" not in page
 
 
+def test_sets_are_shown_in_their_order_beside_single_answers(tmp_path):
+    def evaluation(name, size):
+        scores = enumerate([1.0, 0.0, 0.0, 0.0])
+        rows = [CandidateRow("p", *divmod(i, size), "", {"gold": x}, x, None, tokens=2.0) for i, x in scores]
+        write_candidates(rows, tmp_path / name / "candidates.jsonl")
+        return tmp_path / name
+
+    singles, sets = evaluation("singles", 1), evaluation("sets", 2)
+    page = report(tmp_path, singles, sets)
+    assert table_rows(page)["ordered_best@1"] == ["0.250", "0.500"] and "own_best" not in page
+    assert "takes whole replies" in page and "ordered_best" not in report(tmp_path, singles)
+
+
 def test_text_from_users_and_models_stays_text(tmp_path):
     run = make_run(tmp_path / MARKUP, [{"step": 1, f"reward/{MARKUP}": 1}], model=MARKUP)
     make_table(run / "eval", prompt=MARKUP, names=(MARKUP, "b"))

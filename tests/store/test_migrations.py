@@ -12,6 +12,8 @@ import pytest
 
 import vpo_jax
 from tests.support import nearly
+from vpo_jax.evaluation.plan import EvalPlan
+from vpo_jax.store.migrations import upgrade_description
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -40,6 +42,14 @@ def test_a_stored_run_gives_its_logits_exports_and_goes_on(stored, run, rank):
     lines, expected = vpo_jax.read_metrics(run), json.loads(Path("next_steps.json").read_text())[run]
     assert lines[:2] == before
     assert [{x: line[x] for x in own} for line, own in zip(lines[2:], expected, strict=True)] == nearly(expected)
+
+
+def test_a_stored_runs_sets_keep_their_form(stored):
+    description = json.loads(Path("full/config.json").read_text())
+    description["config"] |= {"method": "sft"}
+    settings = upgrade_description(description, "full")["config"]
+    assert settings["closing_tags"] and settings["method_options"]["repeats"]
+    assert EvalPlan.open(vpo_jax.EvalConfig(run="full"), inside_run=None).limits.closing_tags
 
 
 def test_stored_tables_give_their_figures_and_a_report(stored):

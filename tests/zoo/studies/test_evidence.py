@@ -114,9 +114,8 @@ def test_the_queries_study_has_rows_without_a_model_and_its_rates_are_chosen_wit
     shrink(monkeypatch, "queries_rates", [], temperatures=(1.0,))
     found = vpo_jax.run_study("queries_rates", out=tmp_path / "rates", data=data, model=model)["base"]
     (stored,) = (tmp_path / "rates/base").rglob("results.json")
-    assert found["recall@6"] == found["validation"] and json.loads(stored.read_text())["data"].endswith(
-        "validation.jsonl"
-    )
+    stored = json.loads(stored.read_text())
+    assert found["recall@6"] == stored["metrics"]["recall@6"] and stored["data"].endswith("validation.jsonl")
 
 
 def test_in_the_study_of_sets_the_warm_start_writes_three_answers_too(tmp_path, monkeypatch):

@@ -16,8 +16,8 @@ from vpo_jax.zoo.tasks.question import question_text
 from vpo_jax.zoo.tasks.vpo.queries import Queries
 
 _KS = 1, 3, 6
-_ONE: Json = {"max_new_tokens": 14, "group_size": 12}
-_THREE: Json = {"max_new_tokens": 39, "group_size": 4, "candidates": 3}  # The end of each query comes on top.
+_ONE: Json = {"max_new_tokens": 21, "group_size": 12}
+_THREE: Json = {"max_new_tokens": 60, "group_size": 4, "candidates": 3}  # The end of each query comes on top.
 _ARMS: dict[str, Json] = {
     "grpo": {"method": "grpo", **_ONE},
     **{name: {"method": name, "k": 6, **_ONE} for name in ("max_at_k", "multi_axis")},
@@ -29,7 +29,7 @@ _RATES = 3e-5, 1e-4
 _CHOSEN = dict.fromkeys(_ARMS, (1e-4, 1.0))  # each arm's rate and temperature, by queries_rates on seed 0
 _SFT: Json = {"demonstrations": 8, "learning_rate": 2e-4, "max_new_tokens": 64}
 _start = functools.partial(
-    warm_start, stages={"warm_start": (1.0, _SFT)}, base={"max_new_tokens": 14, "temperature": 1.0}
+    warm_start, stages={"warm_start": (1.0, _SFT)}, base={"max_new_tokens": 21, "temperature": 1.0}
 )
 
 
