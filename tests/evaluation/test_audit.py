@@ -328,8 +328,7 @@ BUILT_IN = {
     "math": [{"question": record["prompt"], "answer": f"Add.\n#### {record['answer']}"} for record in SUMS[:3]],
     "protoqa": [{"question": x["prompt"], "clusters": [{"count": 1, "answers": [x["answer"]]}]} for x in CAPITALS],
     "queries": [
-        {"question": "Where?", "supporting": [0, 1], "paragraphs": [f"{city}{x} " * 8 for x in "abc"]}
-        for _, city in NUMBERED
+        {"question": "Where?", "supporting": [0, 1], "paragraphs": [f"{x}{n} " * 8 for x in "abc"]} for n in range(10)
     ],
     "chat": [{"prompt": record["prompt"], "completion": record["answer"]} for record in CAPITALS],
     "choice": [{"question": "Which?", "choices": [*CITIES.values()], "answer": "ABAC"[i]} for i, _ in NUMBERED],
@@ -343,7 +342,9 @@ APART = "preference", "terminal", "judge", "judge_turns", "reasoning_gym", "text
 
 @pytest.mark.parametrize("name", [name for name in TASKS if name not in APART])
 def test_every_built_in_task_passes(name, in_process):
-    prompts = 32 if name in ("courier", "maze_hard") else 4  # the default, where a random answer often earns something
+    prompts = (
+        32 if name in ("courier", "maze_hard", "queries") else 4
+    )  # the default, where a random answer often earns something
     found = audit_of(name, BUILT_IN.get(name), SMALL.get(name), prompts=prompts)
     assert found.passed and found.paid["gold"].score > found.paid["stock"].score, str(found)
 

@@ -89,7 +89,8 @@ def estimator_of(method, **options):
 @pytest.mark.parametrize("name", ["vpo", "vpo_pool", "gdpo", "random_w"])
 def test_turn_rewards_add_rlvp_without_its_outcome_and_vpr(name):
     def estimate(**options):
-        return np.asarray(jax.jit(estimator_of(name, **options))(jax.random.key(0), VECTORS))
+        rewards = VECTORS if name == "vpo" else VECTORS._replace(values=VECTORS.values[:, :, :1])
+        return np.asarray(jax.jit(estimator_of(name, **options))(jax.random.key(0), rewards))
 
     plain, added = estimate(), estimate(path_penalty=0.5, path_bonus=0.1, oracle_weight=0.3)
     rules = rlvp(None, VECTORS, penalty=0.5, bonus=0.1, outcome_reward=False)

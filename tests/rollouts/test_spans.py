@@ -163,7 +163,7 @@ def test_any_tokens_before_and_within_the_answers_leave_the_tags_where_they_are(
         for n in (1, 2, 3):
             starts.append(len(ids))
             ids += [*smol.text_ids(f"<response_{n}>"), *rng.choices(tokens, k=9), *smol.text_ids(f"</response_{n}>")]
-        answers = Echo.split(smol.reply_text(np.array(ids)), 3)
+        answers = Echo().split(smol.reply_text(np.array(ids)), 3)
         assert answer_spans(smol, np.array(ids), answers, "response") == [*itertools.pairwise([*starts, len(ids)])]
 
 

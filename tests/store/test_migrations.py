@@ -49,7 +49,7 @@ def test_a_stored_runs_sets_keep_their_form(stored):
     description["config"] |= {"method": "sft"}
     settings = upgrade_description(description, "full")["config"]
     assert settings["closing_tags"] and settings["method_options"]["repeats"]
-    assert EvalPlan.open(vpo_jax.EvalConfig(run="full"), inside_run=None).limits.closing_tags
+    assert EvalPlan.open(vpo_jax.EvalConfig(run="full", split="train"), inside_run=None).limits.closing_tags
 
 
 def test_stored_tables_give_their_figures_and_a_report(stored):

@@ -15,7 +15,7 @@ _OPTIONS = _TURN_OPTIONS | {
     **{"overlong_tokens": None, "turn_baseline": "batch", "value_rollouts": 100, "demonstrations": 1},
     **{"penalty": 0.25, "bonus": 0.25, "scripted_episode": True, "potential": False, "outcome_reward": True},
     **{"rebuild_every": None, "revision_share": 0.25, "verification_share": 0.25, "balance_verdicts": True},
-    "repeats": True,  # This one was not stored.
+    **{"repeats": True, "credit": "greedy"},  # These were not stored.
 }
 _TURNS, _ALPHA = " ".join(_TURN_OPTIONS), "alpha final_alpha alpha_steps"
 _READ_BY = {
@@ -27,7 +27,7 @@ _READ_BY = {
     "random_w": f"{_TURNS} {_ALPHA} ddof",
     "goal_cond": "alpha ddof",
     "vpo": f"{_TURNS} {_ALPHA} num_weights sobol ddof",
-    "vpo_pool": f"{_TURNS} {_ALPHA} k num_weights sobol ddof",
+    "vpo_pool": f"{_TURNS} {_ALPHA} k credit num_weights sobol ddof",
     "vpr": "turn_baseline",
     "mc_pr": "value_rollouts turn_baseline",
     "rlvp": "scripted_episode penalty outcome_reward potential bonus shaping_steps",

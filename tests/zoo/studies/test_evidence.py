@@ -11,6 +11,7 @@ import pytest
 from scipy import stats
 
 import vpo_jax
+from tests.methods.test_steps import MODELS
 from tests.support import metrics_of
 from vpo_jax import EvalConfig, Rewards, UserError, kernels
 from vpo_jax.evaluation.candidates import CandidateRow
@@ -21,6 +22,7 @@ from vpo_jax.zoo import tiny
 from vpo_jax.zoo.studies import run, testing
 from vpo_jax.zoo.studies.maze_hard import against_the_ceiling
 from vpo_jax.zoo.studies.protoqa import split_questions
+from vpo_jax.zoo.studies.study import Start
 
 WORDS = [letter * 3 for letter in "abcdefghijklmnop"]
 QUESTIONS = [
@@ -158,8 +160,8 @@ def test_a_study_refuses_inputs_that_it_cannot_use_and_leaves_no_folder(tmp_path
 
 
 def test_the_revision_study_counts_the_chains_that_its_search_solved(tmp_path, monkeypatch):
-    easy = {"max_blanks": 1, "min_blanks": 1, "feedback": "cells"}
-    shrink(monkeypatch, "revision", [], warm_start_steps=150, prompts=40, warm_start_options=easy, test_options=easy)
+    easy = {"max_blanks": 3, "min_blanks": 3}
+    shrink(monkeypatch, "revision", [], prompts=40, start=lambda _: Start(MODELS / "mini_sudoku"), test_options=easy)
     found = vpo_jax.run_study("revision", out=tmp_path)["base"]
     searched = json.loads((tmp_path / "base/search/revise-public/results.json").read_text())["metrics"]
     assert 0 < found["revised@2"] == pytest.approx(searched["solved@2"])

@@ -8,16 +8,24 @@ from tests.support import plan_of
 from vpo_jax.methods.base import METHODS
 from vpo_jax.zoo.studies.run import STUDIES, find_study
 
+RECORD = {
+    "question": "A pet?",
+    "clusters": [{"count": 1, "answers": ["dog"]}],
+    "paragraphs": ["dog"],
+    "supporting": [0],
+}
+
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_every_arm_of_a_study_is_a_valid_run(name):
-    study = find_study(name)
+    study, tries = find_study(name), {x["learning_rate"] for x in find_study("queries_rates").arms.values()}
     for task in study.tasks:
         for settings in study.arms.values():
-            data = [{"question": "A pet?", "clusters": [{"count": 1, "answers": ["dog"]}]}] if study.model else None
+            data = [RECORD] if study.model else None
             config = vpo_jax.TrainConfig(**study.training | settings, task=task, data=data)
             plan_of(dataclasses.replace(config, task_options={"small": True, **(config.task_options or {})}))
-            assert config.learning_rate == study.training["learning_rate"] or config.method == "sft"
+            rates = [study.training["learning_rate"]] if task != "queries" else tries  # It tunes each arm's alike.
+            assert config.learning_rate in rates or config.method == "sft"
 
 
 def test_the_baselines_hold_every_single_turn_method():
