@@ -106,7 +106,7 @@ def test_the_queries_study_has_rows_without_a_model_and_its_rates_are_chosen_wit
     ]
     task, rates = make_task("queries", small=True), run.find_study("queries_rates")
     model = tiny.warm_start({"": Lesson(task, read_records(task, data))}, seed=0, steps=0)
-    study = shrink(monkeypatch, "queries", ["vpo_pool_sets"])
+    study = shrink(monkeypatch, "queries", ["vpo_pool_sets"], temperatures=(1.0,))
     results = vpo_jax.run_study("queries", out=tmp_path / "test", data=data, model=model)
     assert list(results["vpo_pool_sets"]) == list(study.metrics)
     assert results["whole_question"]["recall@6"] == 0.5 and results["equal_pieces"]["recall@3"] == 1

@@ -26,11 +26,8 @@ _ARMS: dict[str, Json] = {
     "vpo_pool_sets": {"method": "vpo_pool", "k": 6, **_THREE},
 }
 _RATES = 3e-5, 1e-4
-_CHOSEN = dict.fromkeys(_ARMS, (1e-4, 1.0))  # each arm's rate and temperature, by queries_rates on seed 0
 _SFT: Json = {"demonstrations": 8, "learning_rate": 2e-4, "max_new_tokens": 64}
-_start = functools.partial(
-    warm_start, stages={"warm_start": (1.0, _SFT)}, base={"max_new_tokens": 21, "temperature": 1.0}
-)
+_start = functools.partial(warm_start, stages={"warm_start": (1.0, _SFT)}, base={"max_new_tokens": 21})
 
 
 def _without_a_model(trial: Trial) -> Results:
@@ -66,19 +63,19 @@ QUERIES = Study(
         "{warm_start_steps} steps of sft on random spans of the questions. Each then takes {steps} steps of 4 "
         "questions × 12 queries, without KL. vpo, multi_rlvr and vpo_pool_sets write the 12 as 4 replies of 3. "
         "max_at_k, multi_axis and the vpo_pool arms train the best of 6.",
-        "The metrics are for {prompts} unseen questions, 6 queries each. Each method has the rate and the temperature "
-        "that gave it the highest recall@6 on other questions, in the study queries_rates. Seed {seed}.",
+        "The learning rate is 3e-5. The metrics are for {prompts} unseen questions, 6 queries each, at the temperature "
+        "that gave that policy the highest recall@6 on other questions. Seed {seed}.",
     ),
     tasks=("queries",),
     model=MODEL,
     warm_start_steps=64,
     steps=30,
-    training={**RUNS, "kl_coef": 0.0},
-    arms={name: {**_ARMS[name], "learning_rate": rate, "eval_temperature": x} for name, (rate, x) in _CHOSEN.items()},
+    training={**RUNS, "kl_coef": 0.0, "learning_rate": 3e-5},
+    arms=_ARMS,
     prompts=1000,
     pool=6,
     ks=_KS,
-    metrics=(*(f"recall@{k}" for k in _KS), "tokens@6", "truncated", "sampled_tokens", "step_seconds"),
+    metrics=(*(f"recall@{k}" for k in _KS), "tokens@6", "truncated", "temperature", "sampled_tokens", "step_seconds"),
     write_page=functools.partial(
         write_coverage_page,
         families=("recall",),
@@ -88,6 +85,9 @@ QUERIES = Study(
     references=_without_a_model,
     split=functools.partial(split_by_question, tested=3),
     start=_start,
+    temperatures=(0.7, 1.0, 1.4),
+    chosen_by="recall@6",
+    validation_prompts=1000,
 )
 
 
@@ -98,17 +98,13 @@ def _without_a_test(trial: Trial) -> Start:
 
 QUERIES_RATES = dataclasses.replace(
     QUERIES,
-    title="The rates and temperatures of the study queries",
+    title="The learning rates of the study queries",
     description=(
         *QUERIES.description[:2],
         "Each method has the same tries at its rate, and each of those at its temperature. All metrics are for the "
         "{prompts} validation questions, at the best temperature. No test question is read. Seed {seed}.",
     ),
     arms={f"{name}_{rate:g}": {**own, "learning_rate": rate} for rate in _RATES for name, own in _ARMS.items()},
-    metrics=(*QUERIES.metrics, "temperature"),
     references=None,
     start=_without_a_test,
-    temperatures=(0.7, 1.0, 1.4),
-    chosen_by="recall@6",
-    validation_prompts=QUERIES.prompts,
 )
