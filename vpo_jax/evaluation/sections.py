@@ -41,7 +41,10 @@ def cost_panel(found: Mapping[str, Estimates], family: str) -> Panel:
     panel, costs = k_panel(found, family), {name: over_k(x, "tokens").y for name, x in found.items()}
     known = {name: x._replace(x=costs[name]) for name, x in panel.curves.items() if len(x.x) == len(costs[name])}
     return panel._replace(
-        title=f"{panel.title}, by cost", curves=known, xlabel="sampled tokens for each problem", log_x=False
+        title=panel.title.replace("of k", "by cost"),
+        curves=known,
+        xlabel="sampled tokens for each problem",
+        log_x=False,
     )
 
 
