@@ -58,6 +58,11 @@ def test_a_query_retrieves_its_best_paragraph_or_nothing(reply, titles):
     assert retrieved(reply) == titles
 
 
+def test_an_accent_matches_however_it_is_encoded():
+    record = TASK.prepare({"question": "?", "paragraphs": ["Zoe\u0308 sings", "Zoe dances"], "supporting": [0]})
+    assert retrieved("Zoë", record) == ["Zoe\u0308"]
+
+
 def test_a_tie_depends_on_neither_the_order_nor_the_labels():
     def wins(paragraphs, wanted):
         record = TASK.prepare({"question": "?", "paragraphs": paragraphs, "supporting": [wanted]})

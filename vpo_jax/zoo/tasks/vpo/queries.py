@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import random
 import re
+import unicodedata
 import zlib
 from collections.abc import Sequence
 
@@ -82,7 +83,7 @@ class Queries(SingleTurnTask):
 
 
 def _words(text: str) -> list[str]:
-    return [word for word in re.findall(r"\w\w+", text.lower()) if word not in _IGNORED]
+    return [word for word in re.findall(r"\w\w+", unicodedata.normalize("NFC", text.lower())) if word not in _IGNORED]
 
 
 @functools.lru_cache(maxsize=64)
