@@ -23,9 +23,6 @@ if os.environ["JAX_PLATFORMS"] == "cuda":  # Tests compare runs bit for bit, and
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 
-# Tracing makes many short-lived objects, and each full collection walks all that JAX keeps.
-gc.set_threshold(100_000, 20, 20)
-
 # A shell starts background jobs with Ctrl-C ignored, which the tests' own processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
