@@ -20,7 +20,8 @@ def test_each_row_is_scored_once(wrap):
 
     mesh = make_mesh("fsdp=2,tp=2") if wrap == "mesh" else None
     score = vpo_jax.host_callback(verify, jax.ShapeDtypeStruct((2,), jnp.float32), mesh=mesh)
-    rewards = jax.pmap(score)(ROWS.reshape(4, 2, -1)) if wrap == "pmap" else jax.jit(score)(ROWS)
+    # With a callback on every simulated CPU device at once, JAX can hang while they wait for their arguments.
+    rewards = jax.pmap(score)(ROWS.reshape(2, 4, -1)) if wrap == "pmap" else jax.jit(score)(ROWS)
     np.testing.assert_array_equal(np.reshape(rewards, (8, 2)), ROWS[:, :2] / 2)
     assert sorted(seen) == ROWS[:, 0].tolist()
 
