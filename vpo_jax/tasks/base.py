@@ -175,6 +175,16 @@ class SingleTurnTask(Task):
         """One scripted answer, as the policy would write it, or None."""
         return None
 
+    def examples(self, record: Record, rng: random.Random, count: int) -> Sequence[str | None]:
+        """A scripted set of `count` answers. By default they differ once parsed, unless `example` has too few."""
+        found: dict[str | None, str | None] = {}
+        for _ in range(_EXAMPLE_DRAWS * count):
+            text = self.example(record, rng)
+            found.setdefault(text and (self.parse(record, text) or text), text)
+            if text is None or len(found) == count:
+                break
+        return [*found.values(), *list(found.values()) * count][:count]
+
     def mistake(self, record: Record, rng: random.Random) -> str | None:
         """A scripted wrong answer, or None. With these, `sft` also teaches revising and verifying."""
         return None
@@ -232,20 +242,10 @@ class SingleTurnTask(Task):
         elif count == 1 or prompting.repeats:
             texts = [self.example(record, rng) for _ in range(count)]
         else:
-            texts = self._different_examples(record, rng, count)
+            texts = list(self.examples(record, rng, count))
         if count == 1 or None in texts:
             return None if None in texts else texts[0]
         return _as_set(self, texts)
-
-    def _different_examples(self, record: Record, rng: random.Random, count: int) -> list[str | None]:
-        """They differ once parsed, unless the task's examples are too few."""
-        found: dict[str | None, str | None] = {}
-        for _ in range(_EXAMPLE_DRAWS * count):
-            text = self.example(record, rng)
-            found.setdefault(text and (self.parse(record, text) or text), text)
-            if text is None or len(found) == count:
-                break
-        return [*found.values(), *list(found.values()) * count][:count]
 
     def _state_goal(self, record: Record, goal: Sequence[float]) -> str:
         if self.small:

@@ -71,7 +71,7 @@ PROTOQA = Study(
         metric="coverage@10",
     ),
     split=split_questions,
-    start=functools.partial(warm_start, stages=_STAGES, base=_ONE),
+    start=functools.partial(warm_start, stages=_STAGES, bases={"base": _ONE}),
     temperatures=(0.8, 1.0, 1.3),
     chosen_by="coverage@10",
     validation_prompts=30,

@@ -29,7 +29,7 @@ def _multi_axis_sets(key: jax.Array, rewards: Rewards, *, k: int = 3) -> jax.Arr
 
 
 def _start(trial: Trial) -> Start:
-    return dataclasses.replace(PROTOQA.start(trial), base=_THREE)
+    return dataclasses.replace(PROTOQA.start(trial), bases={"base": _THREE})
 
 
 PROTOQA_SETS = dataclasses.replace(

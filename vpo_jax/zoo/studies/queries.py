@@ -16,8 +16,8 @@ from vpo_jax.zoo.tasks.question import question_text
 from vpo_jax.zoo.tasks.vpo.queries import Queries
 
 _KS = 1, 3, 6
-_ONE: Json = {"max_new_tokens": 21, "group_size": 12}
-_THREE: Json = {"max_new_tokens": 60, "group_size": 4, "candidates": 3}  # The end of each query comes on top.
+_ONE: Json = {"max_new_tokens": 17, "group_size": 12}
+_THREE: Json = {"max_new_tokens": 48, "group_size": 4, "candidates": 3}  # The end of each query comes on top.
 _ARMS: dict[str, Json] = {
     "grpo": {"method": "grpo", **_ONE},
     **{name: {"method": name, "k": 6, **_ONE} for name in ("max_at_k", "multi_axis")},
@@ -26,8 +26,9 @@ _ARMS: dict[str, Json] = {
     "vpo_pool_sets": {"method": "vpo_pool", "k": 6, **_THREE},
 }
 _RATES = 3e-5, 1e-4
-_SFT: Json = {"demonstrations": 8, "learning_rate": 2e-4, "max_new_tokens": 64}
-_start = functools.partial(warm_start, stages={"warm_start": (1.0, _SFT)}, base={"max_new_tokens": 21})
+_SFT: Json = {"demonstrations": 4, "learning_rate": 2e-4, "max_new_tokens": 128}
+_BASES: dict[str, Json] = {"base": {"max_new_tokens": 17}, "base_sets": {"max_new_tokens": 48, "candidates": 3}}
+_start = functools.partial(warm_start, stages={"warm_start": (1.0, _SFT)}, bases=_BASES)
 
 
 def _without_a_model(trial: Trial) -> Results:
@@ -68,8 +69,8 @@ QUERIES = Study(
     ),
     tasks=("queries",),
     model=MODEL,
-    warm_start_steps=64,
-    steps=30,
+    warm_start_steps=48,
+    steps=24,
     training={**RUNS, "kl_coef": 0.0, "learning_rate": 3e-5},
     arms=_ARMS,
     prompts=1000,

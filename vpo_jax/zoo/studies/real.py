@@ -31,7 +31,7 @@ def split_by_question(
     return splits
 
 
-def warm_start(trial: Trial, *, stages: Mapping[str, tuple[float, Json]], base: Record) -> Start:
+def warm_start(trial: Trial, *, stages: Mapping[str, tuple[float, Json]], bases: Mapping[str, Record]) -> Start:
     """It is the same under every seed. Each of the `stages` has a share of the steps, and its own settings."""
     files = {}
     for name, records in trial.splits.items():
@@ -48,4 +48,4 @@ def warm_start(trial: Trial, *, stages: Mapping[str, tuple[float, Json]], base: 
         fit(TrainConfig(**RUNS | shared | own, seed=0, steps=steps, decay_steps=steps, model=model, out=out))
         model = out
     training = {"data": files["train"], "warm_start_steps": None}
-    return Start(Path(model), training, {"data": files["test"]}, {"data": files["validation"]}, base)
+    return Start(Path(model), training, {"data": files["test"]}, {"data": files["validation"]}, bases)

@@ -94,8 +94,10 @@ def run_study(
     start = study.start(trial)
     settings: Json = {"task": task, "task_options": study.test_options, "seed": seed, "prompts": sizes["prompts"]}
     test = EvalConfig(**settings | dict(start.test), pool=study.pool)
-    base = dataclasses.replace(test, **start.base, model=str(start.model), out=str(folder / "base"))
-    measured = {"base": measure_policy(trial, start, base)}
+    measured = {}
+    for row, own in start.bases.items():
+        base = dataclasses.replace(test, **own, model=str(start.model), out=str(folder / row))
+        measured[row] = measure_policy(trial, start, base)
     for arm, config in configs.items():
         config = dataclasses.replace(config, **start.training, model=start.model)
         fit(study.prepare(trial, arm, config) if study.prepare else config)

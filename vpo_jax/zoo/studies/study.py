@@ -51,7 +51,8 @@ class Start:
     training: Record = dataclasses.field(default_factory=dict)
     test: Record = dataclasses.field(default_factory=dict)
     validation: Record = dataclasses.field(default_factory=lambda: {"split": "train"})
-    base: Record = dataclasses.field(default_factory=dict)  # of its own test, since an arm's takes them from its run
+    # The model's own rows of the table, each with the settings that an arm's test would take from its run.
+    bases: Mapping[str, Record] = dataclasses.field(default_factory=lambda: {"base": {}})
 
 
 def tiny_start(trial: Trial) -> Start:

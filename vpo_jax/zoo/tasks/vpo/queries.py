@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import random
 import re
 import unicodedata
@@ -24,7 +25,7 @@ _STOP_WORDS = """a an and are as at be but by for if in into is it no not of on 
     they this to was will with"""  # Lucene's
 _IGNORED = frozenset(_STOP_WORDS.split())
 _MAX_WORDS = 32  # of a query that are read, so that a list of guesses does not pay
-_SPAN = 2, 5  # the fewest and the most words of a demonstration
+_PIECES = 3  # of a question, of which a single demonstration is one
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,7 @@ class Queries(SingleTurnTask):
     tag = "query"
     one_line = True
     retrieves = True
-    small_reply_tokens = 2 * _SPAN[1]
+    small_reply_tokens = 16
 
     def dimensions(self, record: Record) -> tuple[str, ...]:
         return tuple(f"paragraph_{n}" for n in range(1, len(record["supporting"]) + 1))
@@ -71,11 +72,14 @@ class Queries(SingleTurnTask):
         return [float(scores.max() > 0 and scores.argmax() == wanted) for wanted in record["supporting"]]
 
     def example(self, record: Record, rng: random.Random) -> str:
-        """A random span of the question, which needs no label."""
+        return rng.choice(self.examples(record, rng, _PIECES))
+
+    def examples(self, record: Record, rng: random.Random, count: int) -> list[str]:
+        """The question, cut at random into pieces of about equal length. They need no label, and do not overlap."""
         words = question_text(record["question"]).rstrip("? ").split()
-        length = min(rng.randint(*_SPAN), len(words))
-        start = rng.randint(0, len(words) - length)
-        return " ".join(words[start : start + length])
+        cuts = [round(len(words) * (n + rng.uniform(-0.5, 0.5)) / count) for n in range(1, count)]
+        pieces = (words[start:end] for start, end in itertools.pairwise([0, *cuts, len(words)]))
+        return [" ".join(piece or words) for piece in pieces]
 
     def right_answers(self, record: Record) -> list[str]:
         """The opening words of each supporting paragraph."""
