@@ -1,17 +1,21 @@
 """What the processes of a multi-host run say to each other. All of them must make the same calls, in order."""
 
+import contextlib
 import pickle
 import socket
+import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar, cast
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 _Value = TypeVar("_Value")
+_of_thread = threading.local()
 
 
 def is_first_host() -> bool:
@@ -24,6 +28,16 @@ def place_of(path: Path) -> str:
     return f"{path} on the host {socket.gethostname()}" if jax.process_count() > 1 else str(path)
 
 
+@contextlib.contextmanager
+def exchanging_over(mesh: Mesh | None) -> Iterator[None]:
+    """Keeps this thread's exchanges on these devices. Two threads on the same ones would get out of order."""
+    before, _of_thread.mesh = getattr(_of_thread, "mesh", None), mesh
+    try:
+        yield
+    finally:
+        _of_thread.mesh = before
+
+
 def gather(value: _Value) -> list[_Value]:
     """Every process's value, in process order."""
     if jax.process_count() == 1:
@@ -31,12 +45,20 @@ def gather(value: _Value) -> list[_Value]:
     data = np.frombuffer(pickle.dumps(value), np.uint8)
     longest = maximum(data.size)
     padded = np.pad(data, (0, (1 << longest.bit_length()) - data.size))  # Few sizes, so few compilations.
-    return [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+    return [pickle.loads(row.tobytes()) for row in _stacked(padded)]
 
 
 def maximum(number: int) -> int:
     """The largest of the processes' numbers. It takes one exchange, where `gather` takes two."""
-    return int(multihost_utils.process_allgather(np.int32(number)).max()) if jax.process_count() > 1 else number
+    return int(_stacked(np.array([number], np.int32)).max()) if jax.process_count() > 1 else number
+
+
+def _stacked(row: np.ndarray) -> np.ndarray:
+    """Every process's row, in process order."""
+    own: Mesh | None = getattr(_of_thread, "mesh", None)
+    devices = sorted(own.devices.flat if own else jax.devices(), key=lambda device: device.process_index)
+    mesh = Mesh(np.reshape(devices, (jax.process_count(), -1)), ("hosts", "devices"))
+    return to_host(jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec("hosts")), row[None]))
 
 
 def share(folder: Path) -> bool:

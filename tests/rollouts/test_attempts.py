@@ -70,7 +70,7 @@ def shop(tmp_path_factory):
 class Given(list):
     """A sampler that has each episode's replies in advance."""
 
-    submit = list.extend
+    submit, keep = list.extend, lambda *_: None
 
     def __init__(self, chat, scripts):
         self.chat, self.scripts = chat, [iter(script) for script in scripts]

@@ -30,7 +30,7 @@ def chat(tmp_path_factory):
 class Scripted(list):
     """Finishes one reply at a time, the last first, with empty parts between."""
 
-    submit = list.extend
+    submit, keep = list.extend, lambda *_: None
 
     def __init__(self, texts, stop):
         self.texts, self.stop = texts, stop

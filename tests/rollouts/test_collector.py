@@ -1,6 +1,8 @@
+import asyncio
 import dataclasses
 import sys
 import time
+from pathlib import Path
 
 import cloudpickle
 import jax
@@ -17,6 +19,7 @@ from vpo_jax.rollouts.problems import pose
 from vpo_jax.rollouts.scorer import PoolScorer
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.engine import Engine
+from vpo_jax.tasks.awaiting import resolve
 from vpo_jax.training.assembly import assemble
 from vpo_jax.training.batching import episode_rows, minibatches
 from vpo_jax.training.credit import by_token
@@ -209,3 +212,34 @@ def test_replies_are_scored_while_others_are_still_being_written(chat, tmp_path)
         collector = Collector(task, chat, Waiting(), scorer, part_plan(task).limits)
         (group,) = collector.sample([pose(task, chat, 0, {"turns": 1}, Prompting())], 2, [(0,)])
     assert [episode.rewards.item() for episode in group.episodes] == [1, 1]
+
+
+class Relay(Countdown):
+    """The turn that a record names waits until the episodes of another record have all ended."""
+
+    deadline = 300.0
+
+    def reset(self, record):
+        return (record, 0), f"{record['turns']} to go."
+
+    def act(self, world, action):
+        record, taken = world[0], world[1] + 1
+        while taken == record.get("waits_at") and len(list(Path(record["folder"]).glob(record["waits_for"]))) < 2:
+            resolve(asyncio.sleep(0.01))
+        if done := taken == record["turns"]:
+            Path(record["folder"], f"{taken}-{time.time_ns()}").touch()
+        return vpo_jax.Move((record, taken), "Go on. " * 6 * taken, done, done)
+
+
+def test_a_slow_call_holds_up_no_other_chat_and_changes_no_bit(chat, tmp_path):
+    def replies(name, *waits):
+        (folder := tmp_path / name).mkdir()
+        records = [
+            {"turns": turns, "folder": str(folder), **own} for turns, own in zip([3, 1, 4, 2], waits, strict=True)
+        ]
+        episodes = [x for group in play(Relay(), chat, records, policy_on()) for x in group.episodes]
+        assert [x.stop for x in episodes] == ["done"] * 8
+        return [(turn.reply.token_ids, turn.reply.logprobs, turn.reply.entropy) for x in episodes for turn in x.turns]
+
+    slow = replies("slow", {"waits_at": 1, "waits_for": "4-*"}, {"waits_at": 1, "waits_for": "3-*"}, {}, {})
+    np.testing.assert_equal(slow, replies("quick", {}, {}, {}, {}))

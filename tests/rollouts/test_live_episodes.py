@@ -30,6 +30,9 @@ class Recital:
     def submit(self, requests):
         self.requests += requests
 
+    def keep(self, ids):
+        pass
+
     def results(self):
         while self.requests:
             request = self.requests.pop()
@@ -97,7 +100,7 @@ def test_a_stop_signal_closes_the_worlds_of_the_rollout_that_it_abandons(chat, s
         return "1"
 
     with pytest.raises(Stopped):
-        stoppable = types.SimpleNamespace(score=lambda batches: stop.between(scorer.score(batches)))
+        stoppable = types.SimpleNamespace(score=lambda *given: stop.between(scorer.score(*given)))
         play(chat, stoppable, posed(chat, log), ["1", signalled], ["1", "1"])
     wait_until(lambda: log.closed(2))
 

@@ -68,7 +68,7 @@ class Given:
         while self.replies:
             yield self.replies.pop()
 
-    def score(self, batches):
+    def score(self, batches, pending):
         for job in itertools.chain(*batches):
             try:
                 yield {job.id: self.task.step(job.state, job.text)}

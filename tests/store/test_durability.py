@@ -19,6 +19,7 @@ from tests.support import finish, metrics_of, nearly, on_two_hosts
 from vpo_jax.cli.main import main
 
 OWN = Path(__file__).parents[2] / "examples" / "own_method.py"
+AHEAD = {"turns": ["--mesh=fsdp=2,tp=2"], "split": ["--mesh=fsdp=2", "--sampler_devices=2"]}
 STEPS = 14  # Ten records, four to a step: several epochs.
 
 
@@ -45,12 +46,13 @@ def steps_logged(out):
     return (out / "metrics.jsonl").read_bytes().count(b"\n") if (out / "metrics.jsonl").exists() else 0
 
 
-@pytest.mark.parametrize("own", [False, True], ids=["built in", "own method, loss and optimizer"])
+@pytest.mark.parametrize("own", [False, True], ids=["built in", "own method, loss and optimizer, sampling ahead"])
 def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(flags, whole, tmp_path, caplog, own):
     out = tmp_path / "killed"
     if own:
         parts = {"method": "my_grpo", "loss": "plain_gradient", "optimizer": "lion"}
         flags, built_in, whole = [*flags, *(f"--{x}={OWN}:{name}" for x, name in parts.items())], whole, tmp_path / "a"
+        flags += ["--staleness=2", "--sampler_devices=1"]
         assert main([*flags, f"--out={whole}", "--checkpoint_every=0"]) == 0
         assert metrics_of(whole)[-1]["entropy"] != metrics_of(built_in)[-1]["entropy"]
 
@@ -112,7 +114,10 @@ def two_hosts(flags, tmp_path_factory):
         yield ["eval", f"--run={own}", "--prompts=4", "--pool=8", "--workers=1", mesh]
         yield [*train, f"--out={folder / 'differing'}", f"--steps={1 + host}"]
         yield [*train, f"--out={folder / f'unshared{host}'}"]
-        yield [*train, f"--out={folder / 'stopped'}", "--steps=9999", "--checkpoint_every=0"]
+        for name, layout in AHEAD.items():
+            for out, steps in [(name, 2), (name, 4), (f"{name}-whole", 4)]:
+                yield [*flags, *layout, "--staleness=1", f"--steps={steps}", f"--out={folder / out}"]
+        yield [*train, "--staleness=1", f"--out={folder / 'stopped'}", "--steps=9999", "--checkpoint_every=0"]
         yield [*train, f"--out={folder / 'killed'}", "--steps=9999"]
 
     with Vpo(*commands(0), devices=2) as first, Vpo(*commands(1), devices=2) as second:
@@ -121,7 +126,7 @@ def two_hosts(flags, tmp_path_factory):
         first.wait_for(lambda: steps_logged(folder / "killed") >= 1)
         second.signal(signal.SIGKILL)
         status = first.status()
-    names = "resumed", "export", "eval", "differing", "unshared", "stopped"
+    names = "resumed", "export", "eval", "differing", "unshared", *range(3 * len(AHEAD)), "stopped"
     found = (re.findall(r"(?ms)(.*?)^status (\d+)$", process.output) for process in (first, second))
     return folder, {"begun": said, "killed": status} | dict(zip(names, zip(*found, strict=True), strict=True))
 
@@ -145,6 +150,14 @@ def test_two_hosts_without_a_shared_disk_train_resume_export_and_evaluate_as_one
 )
 def test_hosts_that_were_told_different_things_all_stop(two_hosts, name, message):
     assert [(message in output, status) for output, status in two_hosts[1][name]] == [(True, "2")] * 2
+
+
+def test_hosts_that_sample_ahead_resume_bit_for_bit(two_hosts):
+    folder, said = two_hosts
+    assert [status for run in range(3 * len(AHEAD)) for _, status in said[run]] == ["0"] * 6 * len(AHEAD), said
+    for name in AHEAD:
+        assert_same_run(folder / name, folder / f"{name}-whole")
+    assert metrics_of(folder / "split") == nearly(metrics_of(folder / "turns"))
 
 
 def test_a_signal_to_one_host_saves_and_stops_all(two_hosts):

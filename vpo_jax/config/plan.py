@@ -200,6 +200,8 @@ class Plan:
     method: MethodPlan
     model: ModelPlan
     machine: Machine
+    staleness: int
+    sampler_devices: int
     workers: int | None
     concurrency: int | None
     batching: Batching

@@ -122,6 +122,7 @@ class TrainConfig(Settings):
       group_size: How many episodes are sampled on each problem.
       temperature: The sampler's temperature, which also enters all log-probs.
       revisions: How often a wrong answer is tried again with feedback. The default is 8 for reves, and otherwise 0.
+      staleness: Sample and score this many steps ahead of the update, with weights that are as many steps old.
 
     Loss:
       loss: Your own loss, as path/to/file.py:name. It replaces the clipped loss, with its KL and entropy terms.
@@ -136,7 +137,7 @@ class TrainConfig(Settings):
       average: Whether the loss is a mean over tokens, over sequences, or has a constant divisor, as in Dr. GRPO.
       mask_truncated: Do not train on episodes in which a reply hit max_new_tokens.
       importance_cap: Weigh each sampled token by the trainer's probability of it over the sampler's, up to this cap.
-        That corrects for their different rounding and routing. 2 is usual, and 0 turns it off.
+        That corrects for stale weights, rounding and routing. 0 turns it off. The default is 2 with staleness, or 0.
 
     Distillation:
       table: sft learns from this candidate table, or from the folder of a search or an eval that holds one. It takes
@@ -191,6 +192,8 @@ class TrainConfig(Settings):
         that would not fit.
       attention: How attention is computed. auto takes an accelerator's fused kernels, and is the default there. xla is
         the plain path, and splash is JAX's TPU kernel.
+      sampler_devices: How many devices only sample, equally many of each host. The mesh then arranges the others.
+        With staleness, decoding overlaps the update there.
     """
 
     model: Location = "tiny"
@@ -205,6 +208,7 @@ class TrainConfig(Settings):
     group_size: Count = 8
     temperature: NonNegative = 1.0
     revisions: Whole | None = None
+    staleness: Whole = 0
 
     loss: str | Callable[..., object] | None = None
     loss_options: Options | None = None
@@ -216,7 +220,7 @@ class TrainConfig(Settings):
     entropy_coef: NonNegative = 0.0
     average: Literal["token", "sequence", "constant"] = "token"
     mask_truncated: bool = False
-    importance_cap: NonNegative = 0.0
+    importance_cap: NonNegative | None = None
 
     table: Location | None = None
     table_weights: Options | None = None
@@ -256,6 +260,7 @@ class TrainConfig(Settings):
     micro_batch_tokens: Count | None = None
     remat: Literal["none", "attention", "layer"] | None = None
     attention: Literal["xla", "splash", "auto"] | None = None
+    sampler_devices: Whole = 0
 
     _left_out: dataclasses.InitVar[tuple[str, ...]] = ()  # `replace` hands it on
 
@@ -268,7 +273,7 @@ class TrainConfig(Settings):
             raise UserError(f"betas is {self.betas}. Give two numbers, as in --betas=0.9,0.95.")
         if 0 < self.dual_clip <= 1:
             raise UserError(f"dual_clip is {self.dual_clip}. Make it more than 1, or 0 to turn it off.")
-        if 0 < self.importance_cap < 1:
+        if 0 < (self.importance_cap or 0) < 1:
             raise UserError(f"importance_cap is {self.importance_cap}. Make it at least 1, or 0 to turn it off.")
         for name in ("log_to", "callbacks"):
             if not isinstance(value := getattr(self, name), tuple | list):
@@ -355,5 +360,5 @@ if not TYPE_CHECKING:
 # These do not alter what a step computes, so a run resumes under any value of them.
 _MAY_CHANGE = """out steps epochs token_budget checkpoint_every checkpoint_minutes keep_checkpoints log_to callbacks
     eval_every eval_data eval_prompts eval_pool eval_temperature best_metric mesh cache_tokens workers
-    concurrency micro_batch_tokens remat attention"""
+    concurrency micro_batch_tokens remat attention sampler_devices"""
 MAY_CHANGE = frozenset(_MAY_CHANGE.split())

@@ -18,7 +18,7 @@ from vpo_jax.model.decoder import abstract_params, used_as
 from vpo_jax.model.decoding_weights import abstract_copy
 from vpo_jax.model.devices import Devices
 from vpo_jax.model.logprobs import Softmax
-from vpo_jax.model.policy import Policy, is_adapter, without_adapters
+from vpo_jax.model.policy import Policy, is_adapter, trainable, without_adapters
 from vpo_jax.model.sharding import bytes_per_device, on
 from vpo_jax.sampling import cache, decoding
 from vpo_jax.sampling.chat import Chat
@@ -92,7 +92,7 @@ def programs(run: Run, architecture: Architecture, prompt_tokens: int, memory: i
     plan, mesh, shards = run.plan, run.mesh, run.mesh.shape["fsdp"]
     setup, own_sampling = run.parts[""].setup, plan.parts[""].sampling
     policy, moments, reference = _state(run, architecture)
-    params, kept = update.trainable(policy), None if plan.model.lora_rank else reference
+    params, kept = trainable(policy), None if plan.model.lora_rank else reference
     layout = layout_of(run, architecture, prompt_tokens, memory)
     sampling = _sampling_programs(policy, layout, own_sampling, (moments, kept))
 
@@ -144,7 +144,7 @@ def _state(run: Run, architecture: Architecture) -> tuple[Policy, Tree, Policy |
     if run.loss.reads_reference:
         copy = {name: x.update(dtype=used_as(name, spec)) for name, x in shapes.items()}
         reference = without_adapters(policy) if rank else Policy(spec, copy)
-    return policy, run.optimizer.abstract_state(update.trainable(policy)), reference
+    return policy, run.optimizer.abstract_state(trainable(policy)), reference
 
 
 def _sampling_programs(policy: Policy, layout: Layout, sampling: Sampling, beside: Tree) -> dict[str, Program]:

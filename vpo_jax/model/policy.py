@@ -4,17 +4,18 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from vpo_jax import hosts
 from vpo_jax.errors import UserError
 from vpo_jax.model import linear_attention
 from vpo_jax.model.blocked import causal_attention
-from vpo_jax.model.decoder import Decoder, ModelSpec, Params, abstract_params, bind
+from vpo_jax.model.decoder import Decoder, ModelSpec, Params, abstract_params, bind, used_as
 from vpo_jax.model.layers import Mixers
 from vpo_jax.model.products import einsum
 from vpo_jax.model.sharding import on, place
@@ -92,6 +93,26 @@ def _logits(policy: Policy, ids: jax.Array) -> jax.Array:
 
 def is_adapter(name: str) -> bool:
     return ".lora_" in name
+
+
+def trainable(policy: Policy) -> Params:
+    """The adapters if there are any, else all weights."""
+    return {name: x for name, x in policy.params.items() if is_adapter(name) or not policy.spec.lora_rank}
+
+
+def snapshot(params: Params, spec: ModelSpec) -> Params:
+    """A copy of these weights on the spec's mesh, in the dtypes in which they are used."""
+    shapes = abstract_params(spec)
+
+    def copy(name: str, weight: jax.Array) -> jax.Array:
+        weight, sharding = jnp.array(weight, used_as(name, spec), copy=True), shapes[name].sharding
+        if weight.is_fully_addressable or weight.sharding.device_set == sharding.device_set:
+            return cast(jax.Array, jax.device_put(weight, sharding))
+        return cast(
+            jax.Array, place(hosts.to_host(weight), sharding)
+        )  # JAX cannot copy between meshes that span hosts.
+
+    return {name: copy(name, weight) for name, weight in params.items()}
 
 
 def random_params(shapes: dict[str, jax.ShapeDtypeStruct], seed: int) -> Params:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from vpo_jax.data.messages import Demonstration, is_begun
 from vpo_jax.errors import UserError, warn_once
 from vpo_jax.rollouts.floors import group_of, reward_rows
 from vpo_jax.rollouts.metrics import verdicts
-from vpo_jax.rollouts.scorer import Job, Scorer
+from vpo_jax.rollouts.scorer import Job, Pending, Scorer
 from vpo_jax.rollouts.spans import answer_spans
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.forms import filled, form_for
@@ -42,6 +43,7 @@ class _Play:
     stop: Stop | None = None
     error: str = ""
     attempt: int = 0
+    reply: Reply | None = None  # that waits for its score
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Collector:
     limits: Limits
     # What the sampler and the scorer yield goes through this, which may raise to stop between two decode calls.
     between: Callable[[Iterable[Value]], Iterable[Value]] = iter
+    idle: Callable[[], None] = lambda: None  # is called when there is nothing to decode until scores come
     trainer_state: Record | None = None  # in training, for TRL's reward functions
 
     def sample(self, problems: Sequence[Problem], size: int, keys: Sequence[Key]) -> list[Group]:
@@ -73,10 +76,14 @@ class Collector:
             reserve *= self._grows(problem)
             return Request(row, group, plays[row].context, seeds(turn)[row], reserve, forms[row // size])
 
+        # A chat's arithmetic is the same whichever others are decoded with it, so it need not wait for them.
+        pending = Pending() if all(map(self._grows, problems)) else None
         with _leases_of(plays):
             self.sampler.submit([request(row) for row in range(len(plays))])
-            while played := self._play(plays, self.between(self.sampler.results()), size):
+            while played := self._play(plays, self.between(self.sampler.results()), size, pending):
                 self.sampler.submit([request(row) for row in played if not plays[row].stop])
+                if late := [row for row, play in enumerate(plays) if play.reply]:
+                    self.sampler.keep(late)
         return _groups(self.task, plays, size, scripted=False)
 
     def demonstrate(self, problems: Sequence[Problem], key: Key, size: int = 1) -> list[Group]:
@@ -137,28 +144,42 @@ class Collector:
             play.turns.append(self._turn(play, _scripted(self.chat.reply_text(ids), ids), Feedback(())))
 
     def _play(
-        self, plays: Sequence[_Play], finished: Iterable[dict[int, Reply]], size: int, *, scripted: bool = False
+        self,
+        plays: Sequence[_Play],
+        finished: Iterable[dict[int, Reply]],
+        size: int,
+        pending: Pending | None = None,
+        *,
+        scripted: bool = False,
     ) -> list[int]:
-        """Has replies scored while others are still being written. Returns the rows that have taken a turn."""
-        replies: dict[int, Reply] = {}
+        """Has replies scored while others are still being written. Returns the rows that have taken a turn.
 
-        def jobs() -> Iterator[list[Job]]:
-            for batch in finished:
-                replies.update(batch)
-                yield [self._job(row, plays[row], reply, size) for row, reply in batch.items() if not reply.error]
+        With `pending`, it returns once the scorer has answered some, and a later call takes up the rest.
+        """
+        played: list[int] = []
 
-        def advance(row: int, outcome: Feedback | Failure) -> None:
-            self._advance(play := plays[row], replies[row], _excused(outcome) if scripted else outcome)
+        def advance(row: int, reply: Reply, outcome: Feedback | Failure) -> None:
+            self._advance(play := plays[row], reply, _excused(outcome) if scripted else outcome)
+            play.reply = None
+            played.append(row)
             if play.stop and play.lease:
                 play.lease.end()
 
-        for outcomes in self.between(self.scorer.score(jobs())):
+        def jobs() -> Iterator[list[Job]]:
+            for batch in finished:
+                for row, reply in batch.items():
+                    plays[row].reply = reply
+                    if reply.error:
+                        advance(row, reply, Failure("unscored", reply.error))
+                yield [self._job(row, plays[row], reply, size) for row, reply in batch.items() if not reply.error]
+            self.idle()
+
+        for outcomes in self.between(self.scorer.score(jobs(), pending)):
             for row, outcome in outcomes.items():
-                advance(row, outcome)
-        for row, reply in replies.items():
-            if reply.error:
-                advance(row, Failure("unscored", reply.error))
-        return sorted(replies)
+                advance(row, cast(Reply, plays[row].reply), outcome)
+            if pending and played:
+                break
+        return sorted(played)
 
     def _reasoning_tag(self, play: _Play, reply: Reply) -> str:
         """A reply that was cut off in reasoning which its prompt had opened gets the tag, to show that it is no answer.

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -70,19 +70,19 @@ class Batch:
                 self._release(finished)
             yield finished
 
-    def extend(self, requests: Sequence[Request], limit: int) -> None:
-        """Appends what these held chats have gained. The others have ended, and leave the batch."""
+    def extend(self, requests: Sequence[Request], kept: Collection[int], limit: int) -> None:
+        """Appends what these held chats have gained. Any other that is not `kept` has ended, and leaves the batch."""
         added = {}
         for request in requests:
             chat = self.held.pop(request.id)
             added[chat] = request.prompt[chat.prompt_length + chat.filled : -1]
             chat.begin(request)
-        self._release(list(self.held.values()))
-        self.held = {}
+        self._release([self.held.pop(number) for number in sorted(self.held.keys() - set(kept))])
         if not added:
             return
         page, width = self._layout.page, min(2 * limit, _ADDED_AT_ONCE)
-        self._fit([[-(-(x.filled + len(added[x]) + limit) // page) for x in shard.running] for shard in self._shards])
+        pages = {chat: -(-(chat.filled + len(ids) + limit) // page) for chat, ids in added.items()}
+        self._fit([[pages.get(x, len(x.pages)) for x in shard.running] for shard in self._shards])
         self._append(added, width)
 
     def _append(self, added: dict[Generation, np.ndarray], width: int) -> None:
@@ -90,7 +90,8 @@ class Batch:
         tokens = np.zeros((len(self._shards) * self._rows, round_up(max(map(len, added.values())), width)), np.int32)
         counts = np.zeros(len(tokens), np.int32)
         for row, chat in self._running():
-            tokens[row, : len(added[chat])], counts[row] = added[chat], len(added[chat])
+            if chat in added:
+                tokens[row, : len(added[chat])], counts[row] = added[chat], len(added[chat])
         for start in range(0, tokens.shape[1], width):
             inputs = self._everywhere(
                 (*self._tables(), tokens[:, start : start + width], np.clip(counts - start, 0, width))

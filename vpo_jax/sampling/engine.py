@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class Engine:
         self._batch: Batch | None = None
         self._weights: Policy | None = None
         self._extensions: list[Request] = []
+        self._kept: Collection[int] = ()
         self._latest: list[Generation] = []
 
     def submit(self, requests: Sequence[Request]) -> None:
@@ -49,19 +50,22 @@ class Engine:
         forms = Forms.of(self._chat, (x.form for group in groups for x in group), self._sampling.max_new_tokens)
         while groups:
             layout, count = self._lay_out(groups, forms), len(groups)
-            if layout.reads_all and not self._sampling.few_shapes:
+            if layout.reads_all and not (layout.chats or self._sampling.few_shapes):
                 # Much shorter prompts would pay for the long ones' positions, and go in a later batch.
                 alike = sum(2 * prompt_bucket(group[0].prompt) > layout.positions for group in groups)
                 count = max(alike, layout.prompts * self._policy.spec.mesh.shape["fsdp"])
             self._queue.append((groups[:count], layout, forms))
             groups = groups[count:]
 
+    def keep(self, ids: Collection[int]) -> None:
+        self._kept = ids
+
     def results(self) -> Iterator[dict[int, Reply]]:
         limit, distribution = self._sampling.max_new_tokens, Distribution.of(self._sampling, self._chat.size)
         stops = _mark(self._chat.stop_ids, self._policy.spec.architecture.vocab_size)
         if self._batch:
-            extensions, self._extensions = self._extensions, []
-            self._batch.extend(extensions, limit)
+            self._batch.extend(self._extensions, self._kept, limit)
+        self._extensions, self._kept = [], ()
         while self._batch or self._queue:
             self._weights = self._weights or decoding_weights(self._policy)
             self._batch = self._batch or Batch(self._policy, self._weights, *self._queue.popleft())
@@ -90,7 +94,8 @@ class Engine:
             room=first.reserve or (forms.longest if forms else self._sampling.max_new_tokens),
             chats=bool(first.reserve),
         )
-        return dataclasses.replace(layout, rows=layout.rows[:1]) if few_shapes else layout
+        # Products round otherwise with fewer rows, and when a chat leaves the batch depends on its tools' timing.
+        return dataclasses.replace(layout, rows=layout.rows[:1]) if few_shapes or layout.chats else layout
 
     @functools.cached_property
     def _cache_tokens(self) -> int:

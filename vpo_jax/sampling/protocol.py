@@ -1,6 +1,6 @@
 """What the rest of the package asks of a sampler."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -33,11 +33,14 @@ class Sampler(Protocol):
     def submit(self, requests: Sequence[Request]) -> None:
         """Queues requests. One with the id of a chat that `results` has just left open extends that chat."""
 
+    def keep(self, ids: Collection[int]) -> None:
+        """Leaves these chats open during the next call of `results`, although they have not been extended."""
+
     def results(self) -> Iterator[dict[int, Reply]]:
         """Replies by id, until none is left, or the rest must wait for open chats to be extended.
 
-        An open chat that has not been extended since the last call is over. A dict may be empty: it lets the caller
-        stop while replies are long.
+        An open chat that has been neither extended nor kept since the last call is over. A dict may be empty: it lets
+        the caller stop while replies are long.
         """
 
 

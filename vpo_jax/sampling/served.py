@@ -11,7 +11,7 @@ import dataclasses
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -162,6 +162,9 @@ class ServedSampler:
             body = self._body(self._chat.request_of(request.prompt) | {"seed": int(request.seed[0]) >> 1})
             continued = not self._own.isdisjoint(request.prompt.tolist())
             self._pending[self._portal.start_task_soon(self._sample, body, continued)] = request.id
+
+    def keep(self, ids: Collection[int]) -> None:
+        """The server holds nothing between two requests."""
 
     def results(self) -> Iterator[dict[int, Reply]]:
         """If the server gives no reply at all, there is nothing to keep, and that is an error."""

@@ -25,6 +25,7 @@ class Progress:
     best: Json | None = None  # the best evaluated `step`, its `value`, and how that was measured
     unlogged: Json | None = None  # the step's metrics, until its evaluation has ended
     state: str = ""  # `trainer.state`, as `dump_state` gives it
+    waiting: str = ""  # likewise the rollouts that were sampled ahead, by their steps
 
 
 def dump_state(state: dict[str, Value]) -> str:

@@ -18,7 +18,7 @@ from vpo_jax.store.description import as_stored, has_begun, portable, read_descr
 from vpo_jax.tasks.registry import task_spec
 from vpo_jax.types import Json, Record
 
-_FOR_THE_DEVICES = "attention", "cache_tokens", "mesh", "remat", "micro_batch_tokens"
+_FOR_THE_DEVICES = "attention", "cache_tokens", "mesh", "remat", "micro_batch_tokens", "sampler_devices"
 
 
 def stored_run(config: TrainConfig) -> Json | None:
@@ -42,7 +42,9 @@ def with_stored_settings(config: TrainConfig, description: Record, devices: Devi
         return config  # It is another run, which the folder will refuse.
     skipped = {*_FOR_THE_DEVICES, "task_options", *["steps"] * ("epochs" in given)}
     values = {name: x for name, x in stored.items() if name in defaults_of(TrainConfig) and name not in skipped}
-    values |= _for_the_devices(description, devices or Devices.of(jax.devices())) | given
+    if given.get("sampler_devices", stored["sampler_devices"]) == stored["sampler_devices"]:
+        values |= _for_the_devices(description, devices or Devices.of(jax.devices()))
+    values |= given
     values["method_options"] = _options("method", find_method(values["method"]).options, stored, given)
     if stored["loss_options"]:
         values["loss_options"] = _options("loss", options_in([user_file.load(values["loss"], "loss")]), stored, given)
@@ -62,7 +64,7 @@ def _for_the_devices(description: Record, devices: Devices) -> Json:
     """A run's settings of speed and memory hold only on the devices that it had, which format 1 does not name."""
     own = {name: description["config"][name] for name in _FOR_THE_DEVICES}
     count = devices.count_per_slice * devices.slices
-    fsdp, tp = parse_mesh(own["mesh"], count)
+    fsdp, tp = parse_mesh(own["mesh"], count - own["sampler_devices"])
     same = description["devices"] == str(devices) if description["devices"] else fsdp * tp == count
     return {**own, "mesh": own["mesh"] or f"fsdp={fsdp},tp={tp}"} if same else {}
 

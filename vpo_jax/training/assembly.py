@@ -143,6 +143,7 @@ def _components(
 ) -> Components:
     softmax = Softmax(next(iter(run.plan.parts.values())).sampling.temperature, actor.chat.size)
     learner = Learner(policy, softmax, run.loss, run.optimizer, run.plan.batching, teacher, run.plan.loss.teacher_coef)
+    stack.enter_context(hosts.exchanging_over(run.mesh if run.sampler_mesh else None))
     progress = Progress(sources={name: source.state for name, source in actor.sources.items()})
     return Components(run=run, actor=actor, estimator=estimator, learner=learner, progress=progress, stack=stack)
 

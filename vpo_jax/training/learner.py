@@ -14,9 +14,9 @@ import numpy as np
 
 from vpo_jax.config.plan import Batching
 from vpo_jax.errors import UserError
-from vpo_jax.model.decoder import Params, used_as
+from vpo_jax.model.decoder import Params
 from vpo_jax.model.logprobs import Softmax
-from vpo_jax.model.policy import Policy, without_adapters
+from vpo_jax.model.policy import Policy, snapshot, trainable, without_adapters
 from vpo_jax.model.sharding import on, place
 from vpo_jax.training import update
 from vpo_jax.training.batching import Row, episode_rows, is_trained, kept_positions, pack
@@ -50,14 +50,14 @@ class Learner:
         self._softmax, self._loss, self._optimizer, self._batching = softmax, loss, optimizer, batching
         self._teacher, self._teacher_coef = teacher, teacher_coef
         self.updates = 0  # that have begun to change the weights
-        self._optimizer_state = optimizer.init(update.trainable(policy))
+        self._optimizer_state = optimizer.init(trainable(policy))
         # The compiler may lay a result out otherwise, and a resumed run would then compute in another order.
         self._layout = jax.tree.map(lambda x: x.sharding, self.state)
 
     @property
     def state(self) -> dict[str, Tree]:
         """What a checkpoint holds."""
-        return {"params": update.trainable(self.policy), "optimizer": self._optimizer_state}
+        return {"params": trainable(self.policy), "optimizer": self._optimizer_state}
 
     @state.setter
     def state(self, state: dict[str, Tree]) -> None:
@@ -106,7 +106,7 @@ class Learner:
             return {}
         self.updates += 1
         params, state = update.apply(
-            update.trainable(self.policy),
+            trainable(self.policy),
             self._optimizer_state,
             grads,
             np.float32(1 if rate is None else -rate),
@@ -200,6 +200,5 @@ class Learner:
 
 def _starting_policy(policy: Policy) -> Policy:
     """The frozen base under any adapters, or else a copy."""
-    if (spec := policy.spec).lora_rank:
-        return without_adapters(policy)
-    return Policy(spec, {name: jnp.array(x, used_as(name, spec), copy=True) for name, x in policy.params.items()})
+    spec = policy.spec
+    return without_adapters(policy) if spec.lora_rank else Policy(spec, snapshot(policy.params, spec))

@@ -23,7 +23,7 @@ from vpo_jax.model import machine
 from vpo_jax.model.architecture import Architecture
 from vpo_jax.model.decoder import ModelSpec
 from vpo_jax.model.devices import Devices
-from vpo_jax.model.mesh import make_mesh
+from vpo_jax.model.mesh import make_mesh, split_devices
 from vpo_jax.rollouts.problems import limits_for, sampling_for
 from vpo_jax.store.checkpoints import check_location
 from vpo_jax.store.description import as_stored, resolved
@@ -68,6 +68,7 @@ class Run:
     plan: Plan
     parts: dict[str, Part]
     mesh: Mesh
+    sampler_mesh: Mesh | None  # if it has devices of its own
     loss: Loss
     optimizer: Optimizer
     callbacks: Sequence[Callable[[Json], object]]
@@ -101,8 +102,11 @@ def plan_run(
     config: TrainConfig, tasks: Mapping[str, OpenTask], shape: Architecture, devices: Sequence[jax.Device] = ()
 ) -> Run:
     """Each setting is the user's if given, else the method's, else one that suits the task, the model and devices."""
-    method, devices = find_method(config.method), devices or jax.devices()
+    method = find_method(config.method)
     config = method.with_defaults(config)
+    if method.supervised:
+        config = dataclasses.replace(config, staleness=0, sampler_devices=0)
+    devices, samplers = split_devices(devices or jax.devices(), config.sampler_devices)
     options = method.read_options(name := user_file.name_of(config.method), config.method_options or {})
     loss = Loss.of(config.loss, config.loss_options or {}) if config.loss is not None else None
     plan = _make_plan(config, tasks, method, options, loss.options if loss else {}, shape, Devices.of(devices))
@@ -113,11 +117,15 @@ def plan_run(
             parts[part] = Part(plan.parts[part], setup, method.prepared(setup, options), own.tests)
     if loss and loss.reads_teacher and not config.teacher:
         raise UserError("The loss reads tokens.teacher_logprobs. Pass --teacher=RUN_OR_MODEL.")
+    mesh = make_mesh(plan.machine.mesh, devices, some=bool(samplers))
     return Run(
         plan=plan,
         parts=parts,
-        mesh=make_mesh(plan.machine.mesh, devices),
-        loss=dataclasses.replace(loss or Loss.clipped(plan.loss.clipping), importance_cap=config.importance_cap),
+        mesh=mesh,
+        sampler_mesh=make_mesh(f"tp={math.gcd(mesh.shape['tp'], len(samplers))}", samplers, some=True)
+        if samplers
+        else None,
+        loss=dataclasses.replace(loss or Loss.clipped(plan.loss.clipping), importance_cap=plan.loss.importance_cap),
         optimizer=Optimizer.adamw(plan.adamw) if config.optimizer is None else Optimizer.of(config.optimizer),
         callbacks=[user_file.load_function(callback, "callbacks") for callback in config.callbacks],
     )
@@ -173,6 +181,8 @@ def _make_plan(
             teacher=resolved(config.teacher),
         ),
         machine=fitted,
+        staleness=config.staleness,
+        sampler_devices=config.sampler_devices,
         workers=config.workers,
         concurrency=config.concurrency,
         batching=sections.Batching(
@@ -198,7 +208,7 @@ def _make_plan(
                 kl_coef=_given(config.kl_coef, preset.kl_coef),
                 entropy_coef=config.entropy_coef,
             ),
-            importance_cap=config.importance_cap,
+            importance_cap=_given(config.importance_cap, 2.0 if config.staleness else 0.0),
             teacher_coef=config.teacher_coef,
         ),
         optimizer=None if config.optimizer is None else user_file.name_of(config.optimizer),
@@ -302,6 +312,8 @@ def warn_of_unread(config: TrainConfig) -> None:
         "dual_clip",
         "ratio",
         "importance_cap",
+        "staleness",
+        "sampler_devices",
         *["group_size"] * (config.group_size > 1),
     ]
     for idle, reason, names in [

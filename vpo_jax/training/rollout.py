@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from vpo_jax.config.plan import Sampling
 from vpo_jax.errors import UserError, naming
@@ -18,6 +18,7 @@ from vpo_jax.rollouts.sources import PromptSource
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.protocol import Sampler
 from vpo_jax.store.progress import Progress
+from vpo_jax.tasks.base import SingleTurnTask
 from vpo_jax.training.mixture import interleave, positions_of
 from vpo_jax.training.planning import Part
 from vpo_jax.training.signals import StopRequest
@@ -42,10 +43,17 @@ class Collected(NamedTuple):
 class Rollout:
     """What one version of the weights has sampled. It is plain data, so it can wait for its update."""
 
+    step: int  # that trains on it
     version: int  # the steps that those weights had taken
     parts: dict[str, Collected]
     groups: Sequence[Group] = ()  # to train on
     seconds: float = 0.0
+
+    @property
+    def ended(self) -> "Rollout":
+        """With nothing but the states that the next one starts from."""
+        parts = {name: Collected(part.source, part.memory) for name, part in self.parts.items()}
+        return Rollout(self.step, self.version, parts)
 
     def drawn(self, trained: Sequence[Group]) -> dict[str, Sequence[Group]]:
         """The groups that the metrics describe, for each part that has any: else those that it trains on."""
@@ -79,6 +87,14 @@ class Rollout:
         return {folders[name] + path: rows for name, own in self.parts.items() for path, rows in own.tables.items()}
 
 
+class Pace(Protocol):
+    """How sampling shares its time with the update. These are the `Collector`'s fields of the same names."""
+
+    def between(self, items: Iterable[Value]) -> Iterable[Value]: ...
+
+    def idle(self) -> None: ...
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Actor:
     parts: Mapping[str, Part]
@@ -92,25 +108,32 @@ class Actor:
     def begin(self, progress: Progress) -> Rollout:
         """The empty rollout of the next step."""
         parts = {name: Collected(progress.sources[name], progress.memory.get(name)) for name in self.parts}
-        return Rollout(progress.step, parts)
+        return Rollout(progress.step + 1, progress.step, parts)
 
-    def extend(self, rollout: Rollout, policy: Policy) -> Rollout:
+    def extend(self, rollout: Rollout, policy: Policy, pace: Pace | None = None) -> Rollout:
         """The rollout, with the method's episodes on the next problems."""
         started, groups, parts = time.perf_counter(), {}, {}
         for name, before in rollout.parts.items():
             with naming(name):
-                groups[name], parts[name] = self._collect(name, before, rollout.version + 1, policy)
+                collector = self.collector(name, policy, self.parts[name].plan.sampling, pace)
+                groups[name], parts[name] = self._collect(name, before, rollout.step, collector)
         seconds = rollout.seconds + time.perf_counter() - started
-        return Rollout(rollout.version, parts, [*rollout.groups, *interleave(groups)], seconds)
+        return Rollout(rollout.step, rollout.version, parts, [*rollout.groups, *interleave(groups)], seconds)
 
-    def collector(self, name: str, policy: Policy, sampling: Sampling) -> Collector:
+    def collector(self, name: str, policy: Policy, sampling: Sampling, pace: Pace | None = None) -> Collector:
         part, sampler = self.parts[name], self.sampler(policy, self.chat, sampling)
-        return Collector(part.setup.task, self.chat, sampler, self.scorers[name], part.plan.limits, self.stop.between)
+        task, between = part.setup.task, (pace or self.stop).between
+        collector = Collector(task, self.chat, sampler, self.scorers[name], part.plan.limits, between)
+        chats = task.growing_chat or (part.plan.candidates > 1 and not isinstance(task, SingleTurnTask))
+        if pace is None or (chats and sampling.cache_tokens == "auto"):  # Such chats may hold all the free memory.
+            return collector
+        return dataclasses.replace(collector, idle=pace.idle)
 
-    def _collect(self, name: str, before: Collected, number: int, policy: Policy) -> tuple[list[Group], Collected]:
+    def _collect(
+        self, name: str, before: Collected, number: int, collector: Collector
+    ) -> tuple[list[Group], Collected]:
         part, source = self.parts[name], self.sources[name]
         source.state, source.dropped = _copy(before.source), before.dropped_prompts
-        collector = self.collector(name, policy, part.plan.sampling)
         step = Step(number, part.setup, _copy(before.memory), source, collector, self._watches[name], before.draws)
         groups = list(part.method.collect(step))
         source.observe(step.drawn)

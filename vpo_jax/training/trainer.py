@@ -19,6 +19,7 @@ from vpo_jax.model.policy import Policy
 from vpo_jax.store.checkpoints import CheckpointError
 from vpo_jax.store.progress import dump_state, load_state
 from vpo_jax.training import credit
+from vpo_jax.training.ahead import Ahead
 from vpo_jax.training.assembly import Components, open_run
 from vpo_jax.training.batching import minibatches
 from vpo_jax.training.mixture import interleave
@@ -43,12 +44,13 @@ class Trainer:
         self._given = given = open_run(config) if isinstance(config, TrainConfig) else config
         self._actor, self._estimator, self._learner = given.actor, given.estimator, given.learner
         self._evaluator, self._folder = given.evaluator, given.folder
-        self._plan, self._progress = given.run.plan, given.progress
+        self._plan, self._progress = given.run.plan, dataclasses.replace(given.progress, waiting="")
         self._rollout: Rollout | None = None  # of the step under way
         self._started = self._saved_at = time.monotonic()
         self._idle_steps = self._updates_at_step_end = 0
         try:
-            self.state = load_state(self._progress.state)
+            self.state, waiting = load_state(self._progress.state), load_state(given.progress.waiting)
+            self._ahead = Ahead(given.actor, self._plan.staleness, given.run.sampler_mesh, list(waiting.values()))
             self._catch_up()
         except BaseException:
             given.stack.__exit__(*sys.exc_info())
@@ -62,7 +64,10 @@ class Trainer:
         with self._given.stack:
             together = error is None or isinstance(error, UserError | Stopped) or jax.process_count() == 1
             mid_step = self._learner.updates != self._updates_at_step_end  # Those weights are of no whole step.
-            if together and not mid_step and not isinstance(error, Aborted | CheckpointError):
+            if not together or isinstance(error, Aborted):
+                return
+            self._given.stack.callback(self._ahead.close)
+            if self._folder and not mid_step and not isinstance(error, CheckpointError):
                 if self._rollout is None:
                     self._note_state()
                 self._save()
@@ -93,7 +98,7 @@ class Trainer:
     def rollout(self) -> list[Group]:
         """Collects scored episodes on the next problems, in the method's way. A second call takes further problems."""
         before = self._step_under_way()
-        self._rollout = self._actor.extend(before, self.policy)
+        self._rollout = self._ahead.extend(before, self.policy)
         self._actor.stop.check()
         return list(self._rollout.groups[len(before.groups) :])
 
@@ -132,6 +137,7 @@ class Trainer:
             **learned.metrics,
             **rollout.metrics(groups, has_gradient),
             "sampled_tokens": sampled,
+            **({"staleness": self.steps_done - rollout.version} if self._plan.staleness else {}),
         }
         metrics |= {"sample_seconds": rollout.seconds, "step_seconds": time.monotonic() - self._started}
         metrics = _with_own(metrics, {**learned.own_metrics, **(advantages.metrics or {})})
@@ -210,9 +216,11 @@ class Trainer:
         return summary.metrics
 
     def _save(self) -> None:
-        self._saved_at = time.monotonic()
+        """It also leaves the sampler idle, for an evaluation."""
+        self._saved_at, rollouts = time.monotonic(), self._ahead.settle(self.steps_done)
         if self._folder:
-            self._folder.save(self._learner.state, self._progress)
+            waiting = dump_state({str(rollout.step): rollout for rollout in rollouts})
+            self._folder.save(self._learner.state, dataclasses.replace(self._progress, waiting=waiting))
 
     def _skips_left(self, applied: int, skipped: int) -> int:
         """Skipping gets a run past a rare overflow. It must not hide that the run cannot learn."""

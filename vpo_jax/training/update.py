@@ -11,18 +11,13 @@ from jax.typing import ArrayLike
 from vpo_jax import kernels
 from vpo_jax.model.decoder import Params, abstract_params
 from vpo_jax.model.logprobs import Softmax, continuation_routes
-from vpo_jax.model.policy import Policy, decoder_of, is_adapter
+from vpo_jax.model.policy import Policy, decoder_of, trainable
 from vpo_jax.model.sharding import on
 from vpo_jax.training.batching import Batch
 from vpo_jax.training.losses import Loss
 from vpo_jax.types import Tokens, Tree
 
 OWN = "own:"  # opens the name of a metric that the user's loss returned
-
-
-def trainable(policy: Policy) -> Params:
-    """The adapters if there are any, else all weights."""
-    return {name: x for name, x in policy.params.items() if is_adapter(name) or not policy.spec.lora_rank}
 
 
 @functools.partial(jax.jit, static_argnames=("packed", "softmax", "loss", "kept"))

@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import cloudpickle
@@ -95,6 +95,16 @@ class VerifierPool(contextlib.AbstractContextManager["VerifierPool"]):
         outcomes = self._run(states, replies, candidates, leases)
         return [own[0] for own in self._apportioned(states, [[reply] for reply in replies], outcomes)]
 
+    def step_each(
+        self,
+        states: Sequence[Value],
+        replies: Sequence[str],
+        leases: Sequence[Lease],
+        report: Callable[[int, Value], None],
+    ) -> None:
+        """The same for replies of one answer. `report` gets each index and outcome as it comes, and must not block."""
+        self._run(states, replies, 1, leases, report)
+
     def step_groups(
         self, states: Sequence[Value], groups: Sequence[Sequence[str]], *, candidates: int = 1
     ) -> list[list[Feedback | Failure]]:
@@ -135,7 +145,12 @@ class VerifierPool(contextlib.AbstractContextManager["VerifierPool"]):
         return cast(list[Feedback | Failure], self._run(states, [Script(x, pickled) for x in seeds], 1, leases))
 
     def _run(
-        self, states: Sequence[Value], replies: Sequence[Replies], candidates: int, leases: Sequence[Lease]
+        self,
+        states: Sequence[Value],
+        replies: Sequence[Replies],
+        candidates: int,
+        leases: Sequence[Lease],
+        report: Callable[[int, Outcome], None] | None = None,
     ) -> list[Outcome]:
         leases = leases if self._task.live else ()
         episodes: list[int | None] = [lease.number for lease in leases] or [None] * len(states)
@@ -146,6 +161,7 @@ class VerifierPool(contextlib.AbstractContextManager["VerifierPool"]):
                 raise self._error
             new = {lease for lease in leases if lease.number not in self._schedule.seat_of}
             self._calls.add(call := self._schedule.add(jobs, self._task.deadline * candidates))
+            call.report = report
             for lease in new:
                 lease.ended.add_done_callback(functools.partial(self._end, lease.number))
             self._changed.notify_all()

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from vpo_jax.errors import UserError
 from vpo_jax.types import Value
@@ -25,6 +25,7 @@ class Call:
     """Jobs that one thread waits for."""
 
     size: int
+    report: Callable[[int, Outcome], None] | None = None  # is told of each outcome as it comes
     outcomes: dict[int, Outcome] = dataclasses.field(default_factory=dict)
     error: BaseException | None = None
     finished: threading.Event = dataclasses.field(default_factory=threading.Event)
@@ -48,6 +49,8 @@ class Ticket:
             self.call.fail(outcome)
             return
         self.call.outcomes[self.index] = outcome
+        if self.call.report:
+            self.call.report(self.index, outcome)
         if len(self.call.outcomes) == self.call.size:
             self.call.finished.set()
 
