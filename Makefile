@@ -23,7 +23,7 @@ lint: $(VENV)/.test
 reference: $(VENV)/.core
 	$(VENV)/bin/python docs/make_reference.py > docs/reference.md
 
-# Adds torch, without which the tests that compare with transformers are skipped.
+# Adds torch, peft and bitsandbytes, without which the tests that compare with them and with transformers are skipped.
 parity: $(VENV)/.test
 	$(PIP) -e '.[parity]'
 

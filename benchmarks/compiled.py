@@ -43,7 +43,7 @@ flags.DEFINE_integer("largest", 0, "also list so many of the instructions that c
 FLAGS = flags.FLAGS
 
 PROMPT = 1024
-V5E = Devices("tpu", "TPU v5 lite", 8, 1, int(15.75 * 2**30), True)
+V5E = Devices("tpu", "TPU v5 lite", 8, 1, int(15.75 * 2**30))
 Line = tuple[str, float, str, float]  # what, its value, the unit, and the most that it may be
 
 

@@ -64,7 +64,7 @@ def test_a_machines_recipe_sets_a_mesh_that_uses_it_all_and_fits(name, devices, 
     assert math.prod(parse_mesh(config.mesh, 0)) == devices.count_per_slice
     given = {field.name: getattr(config, field.name) for field in dataclasses.fields(Machine)}
     load = machine.Load(config.lora_rank, config.max_prompt_tokens or 0, config.max_new_tokens or 0)
-    assert all(given.values())
+    assert all(value for name, value in given.items() if name != "quantize")
     assert machine.update_bytes(Machine(**given), shape, devices, load) < 0.9 * devices.memory
 
 

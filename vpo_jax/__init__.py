@@ -32,7 +32,8 @@ if TYPE_CHECKING:  # Editors and type checkers read the names here, and so does 
     from vpo_jax.sampling.generate import generate as generate
     from vpo_jax.search.run import run_search as run_search
     from vpo_jax.serving.serve import serve as serve
-    from vpo_jax.store.loading import export as export, load_policy as load_policy
+    from vpo_jax.store.export import export as export
+    from vpo_jax.store.loading import load_policy as load_policy
     from vpo_jax.tasks.adapters.custom import task as task, trl_task as trl_task
     from vpo_jax.tasks.adapters.tools import tool_task as tool_task
     from vpo_jax.tasks.base import SingleTurnTask as SingleTurnTask

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as wrapper
 
+from tests.model.fused import stand_in
 from tests.support import SMALL
 from vpo_jax.model import backends, cudnn
 from vpo_jax.model.attention import Packing
@@ -64,3 +65,13 @@ def test_a_dry_run_counts_the_plain_path_where_cudnn_refuses_the_heads(monkeypat
     monkeypatch.setattr(ModelSpec, "platform", "gpu")
     monkeypatch.setattr(jax, "devices", list)  # The mesh's are then absent.
     assert backends.fused(spec, use) == kernel
+
+
+@pytest.mark.parametrize("windowed", [False, True])
+def test_before_hopper_a_mask_gives_the_plain_paths_results_and_gradients(monkeypatch, windowed):
+    spec = ModelSpec(dataclasses.replace(SMALL, head_dim=128), make_mesh("fsdp=1"), "bfloat16")
+    monkeypatch.setattr(ModelSpec, "gpu_generation", 8)
+    kernel = backends.kernel_of(spec, "training", "gpu")
+    if jax.default_backend() != "gpu":
+        stand_in(monkeypatch)
+    assert kernel == "cudnn_masked" and backends.kernel_error(kernel, "training", 2, 16, windowed) < backends.TOLERANCE

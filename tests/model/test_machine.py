@@ -101,9 +101,9 @@ def test_a_model_that_cannot_fit_is_warned_of_and_lora_fits_it(caplog):
     assert chosen("8b", "1 H100")["remat"] == "layer" and "--lora_rank=16" in caplog.text
 
 
-def test_a_card_without_bfloat16_keeps_float32_and_a_cpu_keeps_everything():
+def test_an_old_card_stores_bfloat16_too_and_a_cpu_keeps_everything():
     old, cpu = Devices.of(gpus(8, kind="Tesla V100", capability="7.0")), Devices.of(jax.devices("cpu"))
-    assert fitted(TrainConfig(), SHAPES["1.7b"], old).dtype == "float32"
+    assert fitted(TrainConfig(), SHAPES["1.7b"], old).dtype == "bfloat16"
     plain = {"dtype": "float32", "mesh": "", "cache_tokens": 65536, "remat": "attention"}
     assert fitted(TrainConfig(), SHAPES["1.7b"], cpu) == Machine(**plain, attention="xla", micro_batch_tokens=2048)
     assert vars(fitted(EvalConfig(), SHAPES["1.7b"], cpu)).items() >= plain.items()

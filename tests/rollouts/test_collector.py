@@ -74,7 +74,7 @@ def policy_on(mesh="fsdp=1"):
 
 def run_of(task, **settings):
     shared = {"method": "outcome", "max_new_tokens": 4, "group_size": 2, "kl_coef": 0.0}
-    return plan_of(task=task, context=200, **shared | settings)
+    return plan_of(task=task, context=getattr(task, "context", 200), **shared | settings)
 
 
 def part_plan(task):
@@ -217,7 +217,7 @@ def test_replies_are_scored_while_others_are_still_being_written(chat, tmp_path)
 class Relay(Countdown):
     """The turn that a record names waits until the episodes of another record have all ended."""
 
-    deadline = 300.0
+    deadline, context = 300.0, 999
 
     def reset(self, record):
         return (record, 0), f"{record['turns']} to go."
@@ -228,7 +228,7 @@ class Relay(Countdown):
             resolve(asyncio.sleep(0.01))
         if done := taken == record["turns"]:
             Path(record["folder"], f"{taken}-{time.time_ns()}").touch()
-        return vpo_jax.Move((record, taken), "Go on. " * 6 * taken, done, done)
+        return vpo_jax.Move((record, taken), "Go on. " * (30 if "waits_at" in record else 2) * taken, done, done)
 
 
 def test_a_slow_call_holds_up_no_other_chat_and_changes_no_bit(chat, tmp_path):
@@ -238,8 +238,9 @@ def test_a_slow_call_holds_up_no_other_chat_and_changes_no_bit(chat, tmp_path):
             {"turns": turns, "folder": str(folder), **own} for turns, own in zip([3, 1, 4, 2], waits, strict=True)
         ]
         episodes = [x for group in play(Relay(), chat, records, policy_on()) for x in group.episodes]
-        assert [x.stop for x in episodes] == ["done"] * 8
+        assert [len(x.turns) for x in episodes] == [3, 3, 1, 1, 4, 4, 2, 2] and not any(x.failed for x in episodes)
         return [(turn.reply.token_ids, turn.reply.logprobs, turn.reply.entropy) for x in episodes for turn in x.turns]
 
-    slow = replies("slow", {"waits_at": 1, "waits_for": "4-*"}, {"waits_at": 1, "waits_for": "3-*"}, {}, {})
-    np.testing.assert_equal(slow, replies("quick", {}, {}, {}, {}))
+    # The first outgrows the batch's pages, for which it waits until the others have ended.
+    slow = replies("slow", {"waits_at": 1, "waits_for": "4-*"}, {"waits_at": 1, "waits_for": "2-*"}, {}, {})
+    np.testing.assert_equal(slow, replies("quick", {"waits_at": 0}, {"waits_at": 0}, {}, {}))

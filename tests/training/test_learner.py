@@ -8,8 +8,8 @@ import pytest
 
 from tests.support import assert_trees_close, plain_logprobs, plan_of, repeated, small_policy
 from vpo_jax import kernels
+from vpo_jax.model.adapters import add_adapters, merge_adapters
 from vpo_jax.model.logprobs import Softmax
-from vpo_jax.model.policy import add_adapters, merge_adapters
 from vpo_jax.training import update
 from vpo_jax.training.batching import episode_rows, kept_positions, minibatches, pack
 from vpo_jax.training.credit import as_advantages

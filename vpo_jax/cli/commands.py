@@ -221,6 +221,7 @@ class _Export:
       run: The run's folder.
       step: Which of its checkpoints to take: a step's number, or best. The default is the last.
       out: The new Hugging Face folder.
+      adapter: Write the LoRA adapters for peft, and do not merge them.
       dtype: The type of the written weights.
       mesh: How the devices are arranged, as in fsdp=2,tp=2. By default all of them are on fsdp.
     """
@@ -228,6 +229,7 @@ class _Export:
     run: str = ""
     step: CheckpointStep | None = None
     out: str = ""
+    adapter: bool = False
     dtype: Dtype = "float32"
     mesh: str = ""
 
@@ -236,7 +238,7 @@ def _export(flags: _Export, hosts: Hosts) -> None:
     _need(flags, "run", "out")
     runtime.start(hosts)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The unfinished folder is then removed.
-    vpo_jax.export(flags.run, flags.out, dtype=flags.dtype, mesh=flags.mesh, step=flags.step)
+    vpo_jax.export(flags.run, flags.out, dtype=flags.dtype, mesh=flags.mesh, step=flags.step, adapter=flags.adapter)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from vpo_jax.config.fields import (
     Options,
     Positive,
     Probability,
+    Quantize,
     Range,
     Seed,
     Whole,
@@ -26,7 +27,7 @@ Strategy = Literal["best_of_n", "revise", "mcts", "ab_mcts", "evolve"]
 _OWN_SETTINGS = {"width": "best_of_n", "branching": "mcts", "evolutions": "evolve"}
 _NOT_SERVED = {
     ("run", "step"): "the server has the weights, which `vpo export` can write for it",
-    ("mesh", "dtype", "cache_tokens"): "the server decides how its model runs",
+    ("mesh", "dtype", "quantize", "cache_tokens"): "the server decides how its model runs",
     ("max_prompt_tokens", "max_context_tokens"): "only the server can count a prompt's tokens",
 }
 
@@ -56,8 +57,7 @@ class EvalSettings(Settings):
       endpoint_timeout: The seconds that a request may take, before it is tried again.
 
     Machine:
-      dtype: The dtype of the arithmetic. The default is the run's, else bfloat16 on an accelerator that has it, else
-        float32.
+      dtype: The dtype of the arithmetic. The default is the run's, else bfloat16 on an accelerator, else float32.
     """
 
     run: Location | None = None
@@ -110,7 +110,7 @@ class ServeConfig(Checked):
     What to run:
       run: A run folder.
       step: Which of the run's checkpoints to take: a step's number, or best. The default is the last.
-      model: The policy, in place of a run: a hub name, a model folder, or tiny.
+      model: The policy, in place of a run: a hub name, a model folder, a PEFT adapter, or tiny.
       task: The task, which is needed only for the tiny policy, or to ask for several answers in one reply.
       task_options: The task's own settings, as in size=7.
       seed: The seed of requests that bring none.
@@ -135,8 +135,8 @@ class ServeConfig(Checked):
     Machine:
       mesh: How the devices are arranged, as in fsdp=2,tp=2. By default all are on fsdp, but for what the model needs
         on tp to fit an accelerator.
-      dtype: The dtype of the arithmetic. The default is the run's, else bfloat16 on an accelerator that has it, else
-        float32.
+      dtype: The dtype of the arithmetic. The default is the run's, else bfloat16 on an accelerator, else float32.
+      quantize: Store the projections in 8 or 4 bits. The default is the run's setting.
       cache_tokens: How many tokens the sampler's cache holds on each fsdp shard. auto fills the free memory, and is
         the default on an accelerator.
     """
@@ -161,6 +161,7 @@ class ServeConfig(Checked):
     max_waiting: Count = 256
     mesh: str | None = None
     dtype: Dtype | None = None
+    quantize: Quantize | None = None
     cache_tokens: Count | Literal["auto"] | None = None
 
 

@@ -36,6 +36,7 @@ Seconds: TypeAlias = Annotated[float, Range(0.01)]
 Location: TypeAlias = str | os.PathLike[str]
 Options: TypeAlias = Mapping[str, Value]
 Dtype: TypeAlias = Literal["float32", "bfloat16"]
+Quantize: TypeAlias = Literal["int8", "nf4", "none"]
 CheckpointStep: TypeAlias = Count | Literal["best"]
 
 TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

@@ -97,9 +97,10 @@ class ModelPlan:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Machine:
-    """The settings that suit a job to its devices. They change its speed and memory, and `dtype` its rounding."""
+    """The settings that suit a job to its devices. The first two change its rounding, and all its speed and memory."""
 
     dtype: str
+    quantize: str | None = None
     mesh: str
     cache_tokens: int | Literal["auto"]
     attention: str

@@ -14,6 +14,7 @@ from vpo_jax.config.fields import (
     NonNegative,
     Options,
     Positive,
+    Quantize,
     Range,
     Seed,
     Share,
@@ -35,7 +36,7 @@ class Settings(Checked):
       task: The task: a built-in one's name, or path/to/file.py:name. From Python, also the function or the object.
         sft needs none if the records are chats.
       task_options: The task's own settings, as in size=7,squared_reward=true.
-      model: The policy: a hub name, a model folder, a run folder, or tiny.
+      model: The policy: a hub name, a model folder, a PEFT adapter, a run folder, or tiny.
       data: The records: a file or a hub data set. The default is the task's own.
       out: The folder for the results.
       seed: All randomness derives from this number.
@@ -55,6 +56,7 @@ class Settings(Checked):
     Machine:
       mesh: How the devices are arranged, as in fsdp=2,tp=2. By default all are on fsdp, but for what the model needs
         on tp to fit an accelerator.
+      quantize: Store the projections in 8 or 4 bits. Training then needs lora_rank. A stored run keeps its own setting.
       cache_tokens: How many tokens the sampler's cache holds on each fsdp shard. auto fills the free memory, and is
         the default on an accelerator. On a CPU that is 65536.
       workers: How many processes run the verifier. The default is the number of CPUs, up to 16.
@@ -76,6 +78,7 @@ class Settings(Checked):
     max_context_tokens: Annotated[int, Range(2)] | None = None
     thinking: bool | None = None
     mesh: str | None = None
+    quantize: Quantize | None = None
     cache_tokens: Count | Literal["auto"] | None = None
     workers: Count | None = None
     concurrency: Count | None = None
@@ -184,7 +187,7 @@ class TrainConfig(Settings):
       best_metric: The checkpoint with the highest value of this metric is kept. The default is best@EVAL_POOL.
 
     Machine:
-      dtype: The dtype of the arithmetic. The default is bfloat16 on an accelerator that has it, and else float32.
+      dtype: The dtype of the arithmetic. The default is bfloat16 on an accelerator, and else float32.
         Trained weights and the optimizer's state stay in float32.
       micro_batch_tokens: How many tokens go through a backward pass at once, on each fsdp shard. The default is 8192,
         less if that would not fit, or about 2048 on a CPU. It changes the memory needed, and not the gradient.

@@ -49,7 +49,7 @@ _Select = Callable[[Task, Sequence[Record], Record], Sequence[int]]
 _ANY_CONTEXT = 2**30  # Only a server knows its own.
 # A folder holds evaluations of one thing. Those that differ in other settings are kept beside each other.
 _SUBJECT = "model", "endpoint", "task", "task_options", "data", "split", "temperature", "search"
-_MANNER = "free_form", "closing_tags", "thinking", "dtype"
+_MANNER = "free_form", "closing_tags", "thinking", "dtype", "quantize"
 _LIMITS = "max_new_tokens", "max_prompt_tokens", "max_context_tokens", *_MANNER
 _log = logging.getLogger(__name__)
 
@@ -128,6 +128,7 @@ class EvalPlan:
             model = LocalModel.of(source := source or ModelSource.find(name, config.step), config)
             context, dtype, cache_tokens = source.architecture.context, model.machine.dtype, model.machine.cache_tokens
             label = {"model": model_name(name), **label, "dtype": dtype}
+            label |= {"quantize": model.machine.quantize} if model.machine.quantize else {}
         else:
             model, context, cache_tokens = _endpoint(config, config.endpoint), _ANY_CONTEXT, "auto"
             label = {"model": model.model, "endpoint": model.url, **label, "dtype": None}

@@ -52,7 +52,7 @@ def _kernels(spec: ModelSpec) -> dict[str, Json]:
     """A CPU has no fused kernels of its own, and interprets the TPU's."""
     results, shape = {}, spec.architecture
     for use, names in backends.FUSED.items():
-        name = names.get(spec.platform, names["tpu"])
+        name = backends.kernel_of(spec, use, spec.platform) or names["tpu"]
         try:
             error = backends.kernel_error(name, use, shape.heads // shape.kv_heads, shape.head_dim)
             result = _verdict(error, backends.TOLERANCE)

@@ -13,12 +13,13 @@ from vpo_jax.config.settings import TrainConfig
 from vpo_jax.errors import UserError, naming
 from vpo_jax.hardware import topologies
 from vpo_jax.methods.base import find_method
+from vpo_jax.model.adapters import without_adapters
 from vpo_jax.model.architecture import Architecture
-from vpo_jax.model.decoder import abstract_params, used_as
+from vpo_jax.model.decoder import abstract_params, stored_as, used_as
 from vpo_jax.model.decoding_weights import abstract_copy
 from vpo_jax.model.devices import Devices
 from vpo_jax.model.logprobs import Softmax
-from vpo_jax.model.policy import Policy, is_adapter, trainable, without_adapters
+from vpo_jax.model.policy import Policy, is_adapter, trainable
 from vpo_jax.model.sharding import bytes_per_device, on
 from vpo_jax.sampling import cache, decoding
 from vpo_jax.sampling.chat import Chat
@@ -94,7 +95,9 @@ def programs(run: Run, architecture: Architecture, prompt_tokens: int, memory: i
     policy, moments, reference = _state(run, architecture)
     params, kept = trainable(policy), None if plan.model.lora_rank else reference
     layout = layout_of(run, architecture, prompt_tokens, memory)
-    sampling = _sampling_programs(policy, layout, own_sampling, (moments, kept))
+    sampler, beside = _sampler(run, policy, (moments, kept))
+    sampling = _sampling_programs(sampler, layout, own_sampling, beside)
+    stale = trainable(sampler) if plan.staleness and not run.sampler_mesh else None
 
     group, length, prompt = setup.group_size, setup.max_new_tokens, np.zeros(prompt_tokens, np.int32)
     reply = np.zeros(length, np.int32)
@@ -107,14 +110,17 @@ def programs(run: Run, architecture: Architecture, prompt_tokens: int, memory: i
     inputs, (step, rate) = _abstract(batch, mesh, "fsdp"), _abstract((np.int32(1), np.float32(0)), mesh)
     own = {
         **sampling,
-        "gradient": Program(update.gradient, (policy, reference, inputs, step), learning, (moments, summed)),
+        "gradient": Program(update.gradient, (policy, reference, inputs, step), learning, (moments, summed, stale)),
         "optimizer": Program(
-            update.apply, (params, moments, params, rate), {"optimizer": run.optimizer.transformation}, (frozen, kept)
+            update.apply,
+            (params, moments, params, rate),
+            {"optimizer": run.optimizer.transformation},
+            (frozen, kept, stale),
         ),
     }
     if not (teacher := find_teacher(run)):
         return own
-    spec = run.spec(teacher.architecture)
+    spec = run.spec(teacher.architecture, teacher=True)
     weights = {name: x.update(dtype=jnp.dtype(spec.dtype)) for name, x in abstract_params(spec).items()}
     arguments = Policy(spec, weights), inputs
     scoring = Program(update.score, arguments, {x: learning[x] for x in ("packed", "softmax")}, (policy, moments, kept))
@@ -125,8 +131,9 @@ def layout_of(run: Run, architecture: Architecture, prompt_tokens: int, memory: 
     """The decode batch of a step."""
     plan, setup, cache_tokens = run.plan, run.parts[""].setup, run.plan.machine.cache_tokens
     policy, moments, reference = _state(run, architecture)
+    policy, beside = _sampler(run, policy, (moments, None if plan.model.lora_rank else reference))
     if cache_tokens == "auto":
-        used = bytes_per_device((policy, moments, None if plan.model.lora_rank else reference))
+        used = bytes_per_device((policy, beside))
         memory = memory or Devices.of(list(policy.spec.mesh.devices.flat)).memory
         cache_tokens = free_cache_tokens(policy) if policy.spec.on_cpu else cache_tokens_in(policy, memory, used)
     sizes = {"count": setup.prompts_per_step, "group": setup.group_size, "room": setup.max_new_tokens}
@@ -139,12 +146,24 @@ def _state(run: Run, architecture: Architecture) -> tuple[Policy, Tree, Policy |
     spec = dataclasses.replace(run.spec(architecture), lora_rank=rank, lora_alpha=run.plan.model.lora_alpha or 0.0)
     shapes: Tree = abstract_params(spec)
     if rank:
-        shapes = {name: x if is_adapter(name) else x.update(dtype=jnp.dtype(spec.dtype)) for name, x in shapes.items()}
+        shapes = {
+            name: x if is_adapter(name) else x.update(dtype=stored_as(name, spec, spec.dtype))
+            for name, x in shapes.items()
+        }
     policy = Policy(spec, shapes)
     if run.loss.reads_reference:
         copy = {name: x.update(dtype=used_as(name, spec)) for name, x in shapes.items()}
         reference = without_adapters(policy) if rank else Policy(spec, copy)
     return policy, run.optimizer.abstract_state(trainable(policy)), reference
+
+
+def _sampler(run: Run, policy: Policy, learning: Tree) -> tuple[Policy, Tree]:
+    """The policy that samples, and what else is on its devices. On its own, those are the copies that wait."""
+    if not (run.plan.staleness or run.sampler_mesh):
+        return policy, learning
+    spec = dataclasses.replace(policy.spec, mesh=run.sampler_mesh or run.mesh)
+    copy = Policy(spec, {name: x.update(dtype=used_as(name, spec)) for name, x in abstract_params(spec).items()})
+    return copy, [trainable(copy)] * run.plan.staleness if run.sampler_mesh else (trainable(policy), learning)
 
 
 def _sampling_programs(policy: Policy, layout: Layout, sampling: Sampling, beside: Tree) -> dict[str, Program]:

@@ -15,9 +15,10 @@ from transformers import PreTrainedTokenizerFast
 
 from vpo_jax.config.settings import TrainConfig
 from vpo_jax.evaluation.stopwatch import stopwatch
+from vpo_jax.model.adapters import add_adapters, as_base
 from vpo_jax.model.architecture import Architecture
 from vpo_jax.model.decoder import abstract_params, is_expert
-from vpo_jax.model.policy import Policy, add_adapters, random_params
+from vpo_jax.model.policy import Policy, random_params
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.store.loading import ModelSource
 from vpo_jax.tasks.adapters.custom import task
@@ -53,10 +54,11 @@ def time_steps(config: TrainConfig, model: Architecture | ModelSource, workload:
     config = dataclasses.replace(config, task=rewarded)
     run = plan_run(config, {"": OpenTask(config.parts[""], rewarded, records)}, shape)
     spec = run.spec(shape)
+    dtype, plain = spec.dtype if config.lora_rank else "float32", dataclasses.replace(spec, quantize=None)
     if isinstance(model, Architecture):
-        policy = Policy(spec, random_params(abstract_params(spec), 0))
+        policy = as_base(Policy(plain, random_params(abstract_params(plain), 0)), spec.quantize, dtype)
     else:
-        policy = model.load(spec, "float32")
+        policy = model.load(spec, dtype)
     if config.lora_rank:
         policy = add_adapters(policy, config.lora_rank, 2.0 * config.lora_rank, 0)
     # Random weights draw ids evenly, so if one id in n stops a reply, lengths are geometric with mean n.
@@ -88,7 +90,7 @@ def _figures(steps: list[Json], policy: Policy, prompts: int, group: int, worklo
     device, spec = jax.local_devices()[0], policy.spec
     host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     used = (device.memory_stats() or {}).get("peak_bytes_in_use", host_bytes)
-    peak = (workload.peak_tflops * 1e12 if workload.peak_tflops else _measured_peak(spec.dtype)) * spec.mesh.size
+    peak = (workload.peak_tflops * 1e12 if workload.peak_tflops else _measured_peak(spec.factor_dtype)) * spec.mesh.size
     floor = prompts * _needed_flops(policy, workload.prompt_tokens, group, tokens) / peak
     figures = {
         "step_seconds": seconds,
@@ -97,19 +99,21 @@ def _figures(steps: list[Json], policy: Policy, prompts: int, group: int, worklo
         "first_step_seconds": steps[0]["step_seconds"],
         "compile_seconds": steps[0]["compile_seconds"],
         "reply_tokens": tokens,
+        "logprob_gap": steps[0]["logprob_gap"],
         "tokens_per_second": prompts * group * tokens / seconds,
         "floor_seconds": floor,
         "share_of_peak": floor / seconds,
         "peak_tflops": peak / 1e12,
     }
-    return {name: round(x, 3) for name, x in figures.items()} | {"device": device.device_kind}
+    return {name: float(f"{x:.4g}") for name, x in figures.items()} | {"device": device.device_kind}
 
 
 def _needed_flops(policy: Policy, prompt: int, group: int, reply: float) -> float:
     """The arithmetic that a prompt cannot avoid: one forward pass to sample, one forward and one backward to train."""
     shape, replies = policy.spec.architecture, group * reply
     active = shape.experts.active / shape.experts.total if shape.experts else 1
-    projections = {name: x.size for name, x in policy.params.items() if name.endswith("proj.weight")}
+    shapes = abstract_params(dataclasses.replace(policy.spec, quantize=None))
+    projections = {name: x.size for name, x in shapes.items() if name.endswith("proj.weight")}
     weights = sum(size * (active if is_expert(name) else 1) for name, size in projections.items())
     pairs = prompt**2 / 2 + replies * (prompt + reply / 2)
     attention = 2 * pairs * shape.layers * shape.heads * shape.head_dim
@@ -118,10 +122,11 @@ def _needed_flops(policy: Policy, prompt: int, group: int, reply: float) -> floa
 
 
 def _measured_peak(dtype: str) -> float:
+    """The best rate of a large product. With a float32 result, a CPU takes its own instructions for bfloat16."""
     size = 2048 if jax.default_backend() == "cpu" else 8192
     x, seconds = jax.numpy.ones((size, size), dtype), math.inf
     for _ in range(8):
         started = time.perf_counter()
-        jax.numpy.matmul(x, x, precision="highest").block_until_ready()
+        jax.numpy.matmul(x, x, precision="highest", preferred_element_type="float32").block_until_ready()
         seconds = min(seconds, time.perf_counter() - started)
     return 2 * size**3 / seconds

@@ -52,13 +52,20 @@ def by_head(spec: ModelSpec, axis: int) -> PartitionSpec:
     return PartitionSpec("fsdp", *[None] * (axis - 1), None if whole else "tp")
 
 
+def kernel_of(spec: ModelSpec, use: str, platform: str) -> str | None:
+    name = FUSED[use].get(platform)
+    return "cudnn_masked" if (name, use, spec.gpu_generation) == ("cudnn", "training", 8) else name
+
+
 def fused(spec: ModelSpec, use: str, window: int | None = None) -> str | None:
     """The module with the kernel for these layers, if any. A device first compares it with the plain path."""
-    name = FUSED[use].get("tpu" if spec.attention == "splash" else spec.platform)
+    name = kernel_of(spec, use, "tpu" if spec.attention == "splash" else spec.platform)
     if not name or spec.attention == "xla":
         return None
     if spec.attention == "auto" and spec.dtype != "bfloat16":
         return _not_used(name, "it needs --dtype=bfloat16")
+    if 0 < spec.gpu_generation < 8:
+        return _not_used(name, "it needs an Ampere GPU or a later one")
     absent = spec.mesh.devices.flat[0] not in jax.devices()  # as in a dry run
     group, head_dim = spec.architecture.heads // spec.architecture.kv_heads, spec.architecture.head_dim
     return name if spec.on_cpu else _if_it_works(name, use, group, head_dim, bool(window), absent)
@@ -76,7 +83,7 @@ def kernel_error(name: str, use: str, group: int, head_dim: int, windowed: bool 
         for scale, heads in [(2 * head_dim**-0.5, 2 * group), (1, 2), (1, 2), (1, 2 * group)]
     )
     real = np.concatenate([np.arange(32) < lengths[:, None], np.arange(32) < ends[:, -1:]], 1)[..., None, None]
-    quick = {"xla_gpu_autotune_level": 0} if name == "cudnn" else None
+    quick = {"xla_gpu_autotune_level": 0} if name.startswith("cudnn") else None
     window = 12 if windowed else None
 
     @functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=quick)

@@ -14,6 +14,7 @@ import numpy as np
 from flax import nnx, traverse_util
 from jax.typing import DTypeLike
 
+from vpo_jax.model import quantized
 from vpo_jax.model.architecture import Stack, Stage
 from vpo_jax.model.layers import Layer, Left, Mixers, Norm, Weight
 from vpo_jax.model.products import logits_of
@@ -26,7 +27,7 @@ Memory = dict[str, Tree]  # by stack: keys and values, or a `State`. Each array 
 _Layers = dict[str, Callable[[jax.Array, Tree], tuple[jax.Array, Left]]]  # by stack; they take (weights, memory)
 
 _FEW_LAYERS = 3  # Up to here, a loop's copying costs more than compiling each layer.
-_IN_FLOAT32 = "norm.weight", "A_log", "dt_bias"
+_IN_FLOAT32 = "norm.weight", "A_log", "dt_bias", ".scales"
 
 
 class Decoded(NamedTuple):
@@ -143,13 +144,17 @@ def abstract_params(spec: ModelSpec) -> dict[str, jax.ShapeDtypeStruct]:
     """Each weight's shape and sharding. An axis that the mesh does not divide is replicated."""
     stacks, replicated = spec.architecture.stacks, undivided_axes(spec)
     sizes = {axis: units * size for axis, (units, size) in spec.architecture.axes.items()}
-    sizes |= {"rank": spec.lora_rank} | {name: len(stack.layers) for name, stack in stacks.items()}
+    sizes |= {"rank": spec.lora_rank, "frozen_rank": spec.frozen_rank} | {
+        name: len(stack.layers) for name, stack in stacks.items()
+    }
     result = {}
     for path, variable in nnx.to_flat_state(nnx.state(Decoder(spec))):
         axes = path[:1] * (path[0] in stacks) + variable.axes
         sharding = on(spec.mesh, *(None if axis in replicated else MESH_AXIS.get(axis) for axis in axes))
         shape = [sizes[axis] for axis in axes]
         result[".".join(map(str, path))] = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding)
+    for name in filter(quantized.is_projection, result) if spec.quantize else ():
+        result[name], result[quantized.scales_of(name)] = quantized.abstract(result[name], str(spec.quantize))
     return result
 
 
@@ -165,7 +170,17 @@ def is_expert(name: str) -> bool:
 
 def used_as(name: str, spec: ModelSpec) -> DTypeLike:
     """The dtype in which the decoder uses a weight. A copy of that dtype computes the same."""
+    if quantized.is_projection(name) and spec.quantize:
+        return jnp.dtype(quantized.CODES[spec.quantize])
+    if quantized.is_projection(name) and not is_expert(name):
+        return jnp.dtype(spec.factor_dtype)
     return jnp.dtype(jnp.float32 if name.endswith(_IN_FLOAT32) else spec.dtype)
+
+
+def stored_as(name: str, spec: ModelSpec, dtype: str) -> DTypeLike:
+    """The dtype of a weight in a policy that is loaded as `dtype`. Codes and scales keep theirs."""
+    is_coded = spec.quantize and (quantized.is_projection(name) or name.endswith(".scales"))
+    return used_as(name, spec) if is_coded else jnp.dtype(dtype)
 
 
 def undivided_axes(spec: ModelSpec) -> list[str]:

@@ -22,8 +22,10 @@ def per_layer(spec: ModelSpec) -> bool:
     """Whether decoding has a copy of each layer's weights, whole along `fsdp`. It may take a quarter of a device.
 
     Then no token step has to copy a layer out of the stack, or gather it from other devices. Experts stay
-    split, since tokens go to them.
+    split, since tokens go to them. Quantized weights are written out for each product anyway.
     """
+    if spec.quantize and spec.mesh.shape["fsdp"] == 1:
+        return False
     return _SMALL_MODEL * spec.on_cpu < copy_bytes(spec) <= _capacity(spec) / 4
 
 
@@ -81,8 +83,8 @@ def _capacity(spec: ModelSpec) -> int:
 @functools.cache
 def copy_bytes(spec: ModelSpec) -> int:
     """What decoding's copy of each layer takes on a device."""
-    count = sum(
-        math.prod(x.sharding.shard_shape(x.shape)) if is_expert(name) else x.size / spec.mesh.shape["tp"]
+    return sum(
+        jnp.dtype(used_as(name, spec)).itemsize
+        * (math.prod(x.sharding.shard_shape(x.shape)) if is_expert(name) else x.size // spec.mesh.shape["tp"])
         for name, x in abstract_params(spec).items()
     )
-    return int(count * jnp.dtype(spec.dtype).itemsize)

@@ -9,7 +9,14 @@ import jax
 from vpo_jax import hosts
 
 # GiB that a program may use, by a word of the device's kind. On a GPU, the commands take nine tenths of the card.
-_MEMORY = {"H100": 71.0, "v2": 7.5, "v4": 30.75, "v5 lite": 15.75, "v5": 95.0, "v6": 31.25, "TPU7": 94.75}
+_MEMORY = {"H100": 71.0, "A100": 35.5, "L4": 19.8, "T4": 13.1} | {
+    "v2": 7.5,
+    "v4": 30.75,
+    "v5 lite": 15.75,
+    "v5": 95.0,
+    "v6": 31.25,
+    "TPU7": 94.75,
+}
 _UNKNOWN_MEMORY = 15.75
 
 
@@ -21,14 +28,11 @@ class Devices(NamedTuple):
     count_per_slice: int  # A slice has fast links: it is a TPU slice, or a node of GPUs.
     slices: int
     memory: int  # bytes, on each
-    bfloat16: bool  # whether they multiply in it
 
     @classmethod
     def of(cls, devices: Sequence[jax.Device]) -> "Devices":
         first, sizes = devices[0], slice_sizes(devices)
-        before_ampere = str(getattr(first, "compute_capability", "")).partition(".")[0] in ("5", "6", "7")
-        bfloat16 = first.platform != "cpu" and not before_ampere
-        return cls(first.platform, first.device_kind, min(sizes), len(sizes), _memory(devices), bfloat16)
+        return cls(first.platform, first.device_kind, min(sizes), len(sizes), _memory(devices))
 
     def __str__(self) -> str:
         return f"{self.count_per_slice * self.slices} × {self.kind}"

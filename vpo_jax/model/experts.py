@@ -19,6 +19,7 @@ from jax.custom_derivatives import CustomVJPPrimal, custom_vjp_primal_tree_value
 from jax.sharding import Mesh, PartitionSpec
 
 from vpo_jax.model.products import einsum
+from vpo_jax.model.quantized import dequantize
 from vpo_jax.model.sharding import per_device
 from vpo_jax.types import Tree
 
@@ -28,11 +29,15 @@ _CHECKSUMS = 2**16 - 1
 
 
 class Experts(NamedTuple):
-    """One layer's E gated MLPs, each of width F."""
+    """One layer's E gated MLPs, each of width F. Each weight is an array, or `Quantized`."""
 
-    gate: jax.Array  # [E, F, D]
-    up: jax.Array  # [E, F, D]
-    down: jax.Array  # [E, D, F]
+    gate: Tree  # [E, F, D]
+    up: Tree  # [E, F, D]
+    down: Tree  # [E, D, F]
+
+    @property
+    def total(self) -> int:
+        return len(jax.tree.leaves(self)[0])
 
 
 class Shared(NamedTuple):
@@ -61,7 +66,7 @@ def mixture_of_experts(
 
     `router` is `[E, D]`. With `normalize`, the shares of a token's `active` experts add up to 1. No checksum is 0.
     """
-    count, width, _ = experts.gate.shape
+    count, width = experts.total, jax.tree.leaves(experts.down)[-1].shape[-1]  # in blocks, if it is quantized
     by_expert, by_width = (
         axis if mesh.shape[axis] > 1 and not size % mesh.shape[axis] else None
         for axis, size in [("fsdp", count), ("tp", width)]
@@ -75,8 +80,8 @@ def mixture_of_experts(
         routes = _checksums(chosen, count).reshape(x.shape[:-1])
         if by_expert:
             tokens, shares, chosen = jax.lax.all_gather((tokens, shares, chosen), by_expert, tiled=True)
-            chosen -= jax.lax.axis_index(by_expert) * len(own.gate)
-        tiling = _tiling(mesh.devices.flat[0].platform, len(tokens), chosen.size / count, len(own.gate))
+            chosen -= jax.lax.axis_index(by_expert) * own.total
+        tiling = _tiling(mesh.devices.flat[0].platform, len(tokens), chosen.size / count, own.total)
         y = _grouped(tiling, own, tokens, shares, chosen)
         if by_expert:
             y = jax.lax.psum_scatter(y, by_expert, tiled=True)
@@ -111,13 +116,15 @@ def _sum_over_tiles(tiling: _Tiling, experts: Experts, x: jax.Array, shares: jax
     def add(total: jax.Array, tile: _Tile) -> jax.Array:
         return total.at[tile.tokens].add(_mlps(*tile.read(experts, x, shares)).astype(total.dtype), mode="drop")
 
-    total = _for_each_tile(tiling, chosen, len(experts.gate), add, jnp.zeros(x.shape, jnp.float32))
+    total = _for_each_tile(tiling, chosen, experts.total, add, jnp.zeros(x.shape, jnp.float32))
     return jnp.asarray(total, x.dtype)
 
 
 def _forward(tiling: _Tiling, experts: Tree, *others: CustomVJPPrimal) -> tuple[jax.Array, Tree]:
     inputs = custom_vjp_primal_tree_values((experts, *others))
-    trained = () if any(weight.perturbed for weight in experts) else None  # A bool would not stay static.
+    trained = (
+        () if any(weight.perturbed for weight in jax.tree.leaves(experts)) else None
+    )  # A bool would not stay static.
     return _sum_over_tiles(tiling, *inputs), (inputs, trained)
 
 
@@ -135,7 +142,7 @@ def _backward(tiling: _Tiling, saved: Tree, cotangent: jax.Array) -> Tree:
 
     inputs = None if trained is None else experts, x, shares
     zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, jnp.float32), inputs)
-    sums = _for_each_tile(tiling, chosen, len(experts.gate), add, zeros)
+    sums = _for_each_tile(tiling, chosen, experts.total, add, zeros)
     return *jax.tree.map(lambda total, like: total.astype(like.dtype), sums, inputs), None
 
 
@@ -151,7 +158,7 @@ class _Tile(NamedTuple):
     choices: jax.Array  # [experts, rows]: which of its token's K choices each row is
 
     def read(self, experts: Experts, x: jax.Array, shares: jax.Array) -> tuple[Experts, jax.Array, jax.Array]:
-        own = Experts._make(self._of(weight).astype(x.dtype) for weight in experts)
+        own = Experts._make(dequantize(jax.tree.map(self._of, weight), x.dtype) for weight in experts)
         return own, _rows(x, self.tokens), shares.at[self.tokens, self.choices].get(mode="fill", fill_value=0)
 
     def add_to_experts(self, total: jax.Array, term: jax.Array) -> jax.Array:

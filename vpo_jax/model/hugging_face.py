@@ -1,12 +1,14 @@
 """Hugging Face folders: finding one, reading its weights straight into their shards, and writing one."""
 
+import atexit
 import contextlib
-import functools
+import dataclasses
 import itertools
 import json
 import logging
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,16 +21,21 @@ from vpo_jax import hosts
 from vpo_jax.data.hub import access_problem
 from vpo_jax.errors import UserError
 from vpo_jax.files import read_json, write_bytes
+from vpo_jax.model import peft
+from vpo_jax.model.adapters import quantized_params
 from vpo_jax.model.decoder import ModelSpec, Params, abstract_params, is_stacked, undivided_axes
 from vpo_jax.model.families import text_config
 from vpo_jax.model.policy import Policy
+from vpo_jax.model.quantized import is_projection
+from vpo_jax.model.sharding import on
 from vpo_jax.model.tensors import Piece, pieces, plain_name
 from vpo_jax.types import Tree
 
 SMALL_TASKS_MARKER = "vpo_jax.json"  # in the folder of a model that is to get short prompts and small problems
 _INDEX = "model.safetensors.index.json"
+_OF_THE_MODEL = "config.json", "generation_config.json", SMALL_TASKS_MARKER
 _DESCRIPTION = (
-    *("config.json", "generation_config.json", SMALL_TASKS_MARKER, "chat_template.jinja", "tokenizer.json"),
+    *(*_OF_THE_MODEL, "chat_template.jinja", "tokenizer.json"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
     *("vocab.json", "merges.txt", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
@@ -45,7 +52,7 @@ def find_model(name: str, *, weights: bool) -> Path:
 
     import huggingface_hub
 
-    patterns = [*_DESCRIPTION, *([_INDEX, "model*.safetensors"] if weights else [])]
+    patterns = [*_DESCRIPTION, peft.CONFIG, *([_INDEX, "model*.safetensors", peft.WEIGHTS] if weights else [])]
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:
@@ -57,11 +64,11 @@ def find_model(name: str, *, weights: bool) -> Path:
 
 
 def read_weights(folder: Path, spec: ModelSpec, dtype: str, *, check_tie: bool = True) -> Policy:
-    """Loads the weights as `dtype`. Each process reads only the slices that its devices hold."""
+    """Loads the weights as `dtype`. Each process reads only its devices' slices, and quantizes layer by layer."""
     if axes := undivided_axes(spec):
         sizes = ", ".join(f"{axis}={spec.architecture.axes[axis][0]}" for axis in axes)
         logging.getLogger(__name__).warning("The mesh does not divide %s, so those axes are replicated.", sizes)
-    shapes = abstract_params(spec)
+    shapes, params = abstract_params(dataclasses.replace(spec, quantize=None)), Params()
     with _open_tensors(folder) as tensors:
         stored = {name: pieces(spec.architecture, shapes, name, tensors) for name in shapes}
         for tensor, shape, *_ in (piece for own in stored.values() for piece in own.values()):
@@ -71,20 +78,26 @@ def read_weights(folder: Path, spec: ModelSpec, dtype: str, *, check_tie: bool =
                 raise UserError(f"{folder}: {tensor} has shape {found}, but config.json implies {shape}.")
         if check_tie and spec.architecture.tied and "lm_head.weight" in tensors:
             _check_tie(folder, tensors)
-
-        def read(name: str, index: tuple[slice, ...]) -> np.ndarray:
-            spans = [range(size)[span] for size, span in zip(shapes[name].shape, index, strict=True)]
-            leading, shard = len(next(iter(stored[name]))), np.empty(list(map(len, spans)), dtype)
-            entries = np.ndindex(shard.shape[:leading])
-            for entry, key in zip(entries, itertools.product(*spans[:leading]), strict=True):
-                shard[entry] = _read_piece(tensors, stored[name][key], spans[leading], index[leading + 1 :])
-            return shard
-
-        params: Params = {
-            name: jax.make_array_from_callback(like.shape, like.sharding, functools.partial(read, name))
-            for name, like in shapes.items()
-        }
+    for name, like in shapes.items():
+        with _open_tensors(folder) as tensors:  # What has been read stays in memory until its file is closed.
+            if spec.quantize and is_projection(name):
+                one = like.update(shape=like.shape[1:], sharding=on(spec.mesh, *like.sharding.spec[1:]))
+                layers = ({key[1:]: x for key, x in stored[name].items() if key[0] == i} for i in range(like.shape[0]))
+                params |= quantized_params(spec, name, (_read(tensors, own, one, "float32") for own in layers))
+            else:
+                params[name] = _read(tensors, stored[name], like, dtype)
     return Policy(spec, params)
+
+
+def _read(tensors: Tree, own: dict[tuple[int, ...], Piece], like: jax.ShapeDtypeStruct, dtype: str) -> jax.Array:
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        spans = [range(size)[span] for size, span in zip(like.shape, index, strict=True)]
+        leading, shard = len(next(iter(own))), np.empty(list(map(len, spans)), dtype)
+        for entry, key in zip(np.ndindex(shard.shape[:leading]), itertools.product(*spans[:leading]), strict=True):
+            shard[entry] = _read_piece(tensors, own[key], spans[leading], index[leading + 1 :])
+        return shard
+
+    return jax.make_array_from_callback(like.shape, like.sharding, read)
 
 
 def _read_piece(tensors: Tree, piece: Piece, rows: range, rest: tuple[slice, ...]) -> Tree:
@@ -106,6 +119,18 @@ def copy_description(source: Path, target: Path) -> None:
     """Copies all of a model but its weights: config, tokenizer and chat template."""
     for path in _description(source):
         write_bytes(target / path.relative_to(source), path.read_bytes())
+
+
+def adapted_description(base: Path, adapter: Path) -> Path:
+    """A folder with the base's config, and with the adapter's tokenizer if it has one. It lasts as the process does."""
+    if not (adapter / "tokenizer_config.json").exists():
+        return base
+    folder = Path(tempfile.mkdtemp(prefix="vpo_jax-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for path in (base / name for name in _OF_THE_MODEL if (base / name).exists()):
+        shutil.copyfile(path, folder / path.name)
+    copy_description(adapter, folder)
+    return folder
 
 
 def remove_description(folder: Path) -> None:

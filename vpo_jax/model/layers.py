@@ -5,7 +5,7 @@ A layer knows nothing of masks or caches: training, prefill and decoding each pa
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from vpo_jax.model import experts
 from vpo_jax.model.architecture import Block, LinearAttention, MixtureOfExperts
 from vpo_jax.model.linear_attention import Filters, Signals, State
 from vpo_jax.model.products import einsum, project
+from vpo_jax.model.quantized import Quantized
 from vpo_jax.model.rope import Angles, rotate
 from vpo_jax.model.spec import COSTLY, ModelSpec
 from vpo_jax.types import Tree
@@ -50,21 +51,40 @@ class Weight(nnx.Module):
         self.weight = _weight(*axes)
 
 
-class _Linear(nnx.Module):
+class _Projection(nnx.Module):
+    """A weight that may be quantized."""
+
+    def __init__(self, spec: ModelSpec, *axes: str) -> None:
+        self.weight = _weight(*axes)
+        self.scales = _weight(*axes) if spec.quantize else nnx.data(None)
+
+    @property
+    def stored(self) -> jax.Array | Quantized:
+        return (
+            cast(jax.Array, self.weight[...]) if self.scales is None else Quantized(self.weight[...], self.scales[...])
+        )
+
+
+class _Linear(_Projection):
     def __init__(self, spec: ModelSpec, inputs: str, outputs: str, *, bias: bool) -> None:
+        super().__init__(spec, outputs, inputs)
         self.spec = spec
-        self.weight = _weight(outputs, inputs)
         self.bias = _weight(outputs) if bias else nnx.data(None)
-        self.lora_scale = spec.lora_alpha / spec.lora_rank if spec.lora_rank else 0.0
-        if self.lora_scale:
+        if spec.lora_rank:
             self.lora_a, self.lora_b = _weight("rank", inputs), _weight(outputs, "rank")
+        if spec.frozen_rank:
+            self.frozen_a, self.frozen_b = _weight("frozen_rank", inputs), _weight(outputs, "frozen_rank")
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = project(self.spec, x, self.weight[...])
-        if self.lora_scale:
-            y += einsum(
-                "...r,or->...o", self.lora_scale * einsum("...i,ri->...r", x, self.lora_a[...]), self.lora_b[...]
-            )
+        spec, y = self.spec, project(self.spec, x, self.stored)
+
+        def change(a: Tree, b: Tree, scale: float) -> jax.Array:
+            return einsum("...r,or->...o", scale * einsum("...i,ri->...r", x, a[...]), b[...])
+
+        if spec.frozen_rank:
+            y += change(self.frozen_a, self.frozen_b, 1.0)
+        if spec.lora_rank:
+            y += change(self.lora_a, self.lora_b, spec.lora_alpha / spec.lora_rank)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
@@ -156,21 +176,21 @@ class _Mlp(nnx.Module):
 
 
 class _Experts(nnx.Module):
-    def __init__(self) -> None:
-        self.gate_proj, self.up_proj = (Weight("experts", "expert_width", "norm") for _ in range(2))
-        self.down_proj = Weight("experts", "norm", "expert_width")
+    def __init__(self, spec: ModelSpec) -> None:
+        self.gate_proj, self.up_proj = (_Projection(spec, "experts", "expert_width", "norm") for _ in range(2))
+        self.down_proj = _Projection(spec, "experts", "norm", "expert_width")
 
 
 class _MixtureOfExperts(nnx.Module):
     def __init__(self, spec: ModelSpec, sizes: MixtureOfExperts) -> None:
         self.mesh, self.sizes = spec.mesh, sizes
-        self.gate, self.experts = Weight("routes", "norm"), _Experts()
+        self.gate, self.experts = Weight("routes", "norm"), _Experts(spec)
         if sizes.shared:
             self.shared_expert, self.shared_expert_gate = _Mlp(spec), Weight("one", "norm")
 
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         sizes, own = self.sizes, self.experts
-        routed = experts.Experts(*(x.weight[...] for x in (own.gate_proj, own.up_proj, own.down_proj)))
+        routed = experts.Experts(*(x.stored for x in (own.gate_proj, own.up_proj, own.down_proj)))
         shared = experts.Shared(self.shared_expert, self.shared_expert_gate.weight[...]) if sizes.shared else None
         return experts.mixture_of_experts(
             self.mesh, x, self.gate.weight[...], routed, active=sizes.active, normalize=sizes.normalize, shared=shared

@@ -16,10 +16,11 @@ from vpo_jax.config.settings import Settings, TrainConfig
 from vpo_jax.errors import UserError
 from vpo_jax.model import gpus, linear_attention
 from vpo_jax.model.architecture import Architecture, Block
-from vpo_jax.model.decoder import ModelSpec, abstract_params
+from vpo_jax.model.decoder import ModelSpec, abstract_params, used_as
 from vpo_jax.model.decoding_weights import copy_bytes
 from vpo_jax.model.devices import Devices, stored_width
 from vpo_jax.model.mesh import parse_mesh
+from vpo_jax.model.sharding import bytes_per_device
 
 _MICRO_BATCHES = 8192, 4096, 2048, 1024
 _USABLE = 0.9  # of a device's memory, since the estimate is rough
@@ -32,15 +33,17 @@ class Load(NamedTuple):
     lora_rank: int = 0
     prompt_tokens: int = 0
     reply_tokens: int = 0
+    stale: bool = False  # The sampler keeps earlier weights on the same devices.
 
 
 def for_sampling(config: EvalSettings | ServeConfig, shape: Architecture, devices: Devices) -> Machine:
     """The config's settings, and in place of None those that suit the devices."""
     fast = _accelerates(shape, devices)
-    dtype = config.dtype or ("bfloat16" if fast and devices.bfloat16 else "float32")
+    dtype = config.dtype or ("bfloat16" if fast else "float32")
     chosen = Machine(
         dtype=dtype,
-        mesh=config.mesh or (_meshes(shape, devices, dtype)[0] if fast else ""),
+        quantize=_quantize(config),
+        mesh=config.mesh or (_meshes(shape, devices, dtype, _quantize(config))[0] if fast else ""),
         cache_tokens=config.cache_tokens or ("auto" if fast else 65536),
         attention="auto",
         remat="attention",
@@ -54,12 +57,13 @@ def for_training(config: TrainConfig, shape: Architecture, devices: Devices, loa
     if config.attention == "splash" and devices.platform == "gpu":
         raise UserError("splash is a TPU kernel, which a GPU could only interpret. Use --attention=auto.")
     fast = _accelerates(shape, devices)
-    dtype = config.dtype or ("bfloat16" if fast and devices.bfloat16 else "float32")
+    dtype = config.dtype or ("bfloat16" if fast else "float32")
     sizes = _MICRO_BATCHES if fast else [cpu_tokens if devices.platform == "cpu" else _MICRO_BATCHES[0]]
-    meshes = _meshes(shape, devices, dtype) if fast else [""]
+    meshes = _meshes(shape, devices, dtype, _quantize(config)) if fast else [""]
     options = [
         Machine(
             dtype=dtype,
+            quantize=_quantize(config),
             mesh=config.mesh or mesh,
             cache_tokens=config.cache_tokens or ("auto" if fast else 65536),
             attention=config.attention or ("auto" if fast else "xla"),
@@ -76,7 +80,7 @@ def for_training(config: TrainConfig, shape: Architecture, devices: Devices, loa
     if min(needs) > devices.memory:
         logging.getLogger(__name__).warning(
             "An update may need about %.0f GiB on each device, which has %.0f. If it does not fit, use more "
-            "devices or --lora_rank=16. --dry_run gives the compiler's figure.",
+            "devices, --lora_rank=16 or also --quantize=nf4. --dry_run gives the compiler's figure.",
             min(needs) / 2**30, devices.memory / 2**30,
         )  # fmt: skip
     chosen = next(
@@ -86,7 +90,11 @@ def for_training(config: TrainConfig, shape: Architecture, devices: Devices, loa
 
 
 def spec_on(machine: Machine, architecture: Architecture, mesh: Mesh) -> ModelSpec:
-    return ModelSpec(architecture, mesh, machine.dtype, machine.remat, machine.attention)
+    return ModelSpec(architecture, mesh, machine.dtype, machine.remat, machine.attention, quantize=machine.quantize)
+
+
+def _quantize(config: Settings | ServeConfig) -> str | None:
+    return None if config.quantize == "none" else config.quantize
 
 
 def _accelerates(shape: Architecture, devices: Devices) -> bool:
@@ -99,7 +107,7 @@ def _accelerates(shape: Architecture, devices: Devices) -> bool:
 
 def _announced(chosen: Machine, config: Settings | ServeConfig, devices: Devices) -> Machine:
     """Prints the choice for each flag that the job has and was not given."""
-    flags = [f"--{name}={value}" for name, value in vars(chosen).items() if not getattr(config, name, True)]
+    flags = [f"--{name}={value}" for name, value in vars(chosen).items() if value and not getattr(config, name, True)]
     if flags and hosts.is_first_host():
         print(f"Chosen for {devices}:", *flags, file=sys.stderr)
     return chosen
@@ -110,7 +118,10 @@ def update_bytes(machine: Machine, shape: Architecture, devices: Devices, load: 
     fsdp, tp = parse_mesh(machine.mesh, devices.count_per_slice * devices.slices)
     size = 2 if machine.dtype == "bfloat16" else 4
     # Weights, two moments and two gradients in float32; the reference and the rounded weights in `dtype`.
-    state = _weights_on_a_device(shape, fsdp, tp) * (size if load.lora_rank else 5 * 4 + 2 * size)
+    state = _weights_on_a_device(shape, fsdp, tp) * (5 * 4 + (2 + load.stale) * size)
+    if load.lora_rank:
+        spec = _spec(shape, fsdp, tp, machine.dtype, machine.quantize)
+        state = bytes_per_device([x.update(dtype=used_as(name, spec)) for name, x in abstract_params(spec).items()])
     logits = 3 * 4 * (2**26 if devices.platform == "tpu" else 2**28)  # three chunks of them, in float32
     products = [size * _products(shape, block, tp, devices.platform) for block in shape.blocks]
     scratch = [_scratch_bytes(shape, block, fsdp, tp) for block in shape.blocks]
@@ -155,15 +166,15 @@ def _weights_on_a_device(shape: Architecture, fsdp: int, tp: int) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) for x in abstract_params(_spec(shape, fsdp, tp)).values())
 
 
-def _spec(shape: Architecture, fsdp: int, tp: int, dtype: str = "float32") -> ModelSpec:
+def _spec(shape: Architecture, fsdp: int, tp: int, dtype: str = "float32", quantize: str | None = None) -> ModelSpec:
     """On a mesh without devices, which suffices for shapes."""
-    return ModelSpec(shape, cast(Mesh, AbstractMesh((fsdp, tp), ("fsdp", "tp"))), dtype)
+    return ModelSpec(shape, cast(Mesh, AbstractMesh((fsdp, tp), ("fsdp", "tp"))), dtype, quantize=quantize)
 
 
-def _meshes(shape: Architecture, devices: Devices, dtype: str) -> list[str]:
+def _meshes(shape: Architecture, devices: Devices, dtype: str, quantize: str | None) -> list[str]:
     """From the least `tp` at which decoding's copy of the weights takes a quarter of a device, to the most there is."""
     count = devices.count_per_slice * devices.slices
     limit = math.gcd(devices.count_per_slice, shape.kv_heads, shape.mlp_width)
     sizes = [tp for tp in range(1, limit + 1) if limit % tp == 0]
-    enough = [tp for tp in sizes if copy_bytes(_spec(shape, count // tp, tp, dtype)) <= devices.memory / 4]
+    enough = [tp for tp in sizes if copy_bytes(_spec(shape, count // tp, tp, dtype, quantize)) <= devices.memory / 4]
     return [f"fsdp={count // tp},tp={tp}" for tp in enough or [limit]]

@@ -17,7 +17,6 @@ from vpo_jax.model import linear_attention
 from vpo_jax.model.blocked import causal_attention
 from vpo_jax.model.decoder import Decoder, ModelSpec, Params, abstract_params, bind, used_as
 from vpo_jax.model.layers import Mixers
-from vpo_jax.model.products import einsum
 from vpo_jax.model.sharding import on, place
 from vpo_jax.model.tokenizer import load_tokenizer
 
@@ -31,6 +30,7 @@ class Origin:
 
     folder: Path | None = dataclasses.field(default=None, compare=False)
     thinking: bool = dataclasses.field(default=False, compare=False)  # as it was trained
+    base: str | None = dataclasses.field(default=None, compare=False)  # the model or folder that has its frozen weights
 
     def require(self) -> Path:
         if self.folder is None:
@@ -131,32 +131,6 @@ def random_params(shapes: dict[str, jax.ShapeDtypeStruct], seed: int) -> Params:
     return dict(jax.jit(make, out_shardings={name: like.sharding for name, like in shapes.items()})())
 
 
-def add_adapters(policy: Policy, rank: int, alpha: float, seed: int) -> Policy:
-    """The same function, with LoRA adapters (Hu et al., 2021) on every projection but routers and routed experts."""
-    spec = dataclasses.replace(policy.spec, lora_rank=rank, lora_alpha=alpha)
-    shapes = {name: like for name, like in abstract_params(spec).items() if is_adapter(name)}
-    return Policy(spec, policy.params | random_params(shapes, seed), policy.origin)
-
-
-def without_adapters(policy: Policy) -> Policy:
-    """The frozen base, sharing its weights with `policy`."""
-    base = {name: weight for name, weight in policy.params.items() if not is_adapter(name)}
-    return Policy(dataclasses.replace(policy.spec, lora_rank=0, lora_alpha=0.0), base)
-
-
-def merge_adapters(policy: Policy) -> Policy:
-    """The same function, with the adapters folded into the weights."""
-    base = without_adapters(policy)
-    scale = policy.spec.lora_alpha / policy.spec.lora_rank
-    params = dict(base.params)
-    for name, weight in base.params.items():
-        stem = name.removesuffix("weight")
-        if stem + "lora_a" in policy.params:
-            change = einsum("lor,lri->loi", policy.params[stem + "lora_b"], policy.params[stem + "lora_a"])
-            params[name] = jax.device_put(weight + scale * change, weight.sharding)
-    return Policy(base.spec, params, policy.origin)
-
-
 def not_finite(policy: Policy) -> list[str]:
     """The names of the weights that hold a NaN or an infinity."""
     return [name for name, finite in jax.device_get(_finite(policy.params)).items() if not finite]
@@ -168,8 +142,11 @@ def _finite(params: Params) -> dict[str, jax.Array]:
 
 
 def fingerprint(policy: Policy) -> int:
-    """A checksum of the weights that is the same on every mesh, and in either dtype."""
-    return int(_checksum(policy.params))
+    """A checksum of the weights that is the same on every mesh, and in either dtype.
+
+    Quantized weights count by their scales, since devices may round a code differently.
+    """
+    return int(_checksum({name: x for name, x in policy.params.items() if not jnp.issubdtype(x.dtype, jnp.integer)}))
 
 
 @jax.jit

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import jax
@@ -30,6 +31,7 @@ class Batch:
         self, policy: Policy, weights: Policy, groups: list[list[Request]], layout: Layout, forms: Forms | None = None
     ) -> None:
         self.held: dict[int, Generation] = {}  # the chats that wait to be extended, by request id
+        self.outgrown: dict[Generation, Request] = {}  # those that wait for `grow`
         self._policy, self._weights, self._layout, self._forms = policy, weights, layout, forms
         self._waiting = collections.deque(groups)  # for their prefill
         self._shards = [Shard(layout) for _ in range(policy.spec.mesh.shape["fsdp"])]
@@ -72,18 +74,24 @@ class Batch:
 
     def extend(self, requests: Sequence[Request], kept: Collection[int], limit: int) -> None:
         """Appends what these held chats have gained. Any other that is not `kept` has ended, and leaves the batch."""
-        added = {}
-        for request in requests:
-            chat = self.held.pop(request.id)
-            added[chat] = request.prompt[chat.prompt_length + chat.filled : -1]
-            chat.begin(request)
+        self.outgrown |= {self.held.pop(request.id): request for request in requests}
         self._release([self.held.pop(number) for number in sorted(self.held.keys() - set(kept))])
-        if not added:
-            return
-        page, width = self._layout.page, min(2 * limit, _ADDED_AT_ONCE)
-        pages = {chat: -(-(chat.filled + len(ids) + limit) // page) for chat, ids in added.items()}
-        self._fit([[pages.get(x, len(x.pages)) for x in shard.running] for shard in self._shards])
-        self._append(added, width)
+        self._resume(self._width if self._layout.fixed else math.inf, limit)
+
+    def grow(self, limit: int) -> None:
+        """Makes room for the outgrown chats. It is for when no other can go on, which timing has no say in."""
+        self._resume(math.inf, limit)
+
+    def _resume(self, most: float, limit: int) -> None:
+        """Extends the chats that then need at most so many pages."""
+        needs = {x: len(request.prompt) - 1 - x.prompt_length + limit for x, request in self.outgrown.items()}
+        pages = {x: count for x, tokens in needs.items() if (count := -(-tokens // self._layout.page)) <= most}
+        for chat in pages:
+            chat.begin(self.outgrown.pop(chat))
+        if pages:
+            self._fit([[pages.get(x, len(x.pages)) for x in shard.running] for shard in self._shards])
+            added = {x: x.request.prompt[x.prompt_length + x.filled : -1] for x in pages}
+            self._append(added, min(2 * limit, _ADDED_AT_ONCE))
 
     def _append(self, added: dict[Generation, np.ndarray], width: int) -> None:
         """Puts tokens into the running requests' pages, `width` of each at a time."""
@@ -190,7 +198,9 @@ class Batch:
         while self._width < max(itertools.chain(*counts)):
             self._width *= 2
         pages = self._pages
-        if not layout.reads_all:
+        if layout.fixed:
+            pages = self._rows * self._width
+        elif not layout.reads_all:
             pages = max(pages, layout.pages) if needed <= max(pages, layout.pages) else needed * 5 // 4
         elif needed > pages or self._rows != rows:
             pages = self._rows * power_of_two(-(-needed // self._rows))

@@ -22,6 +22,7 @@ from vpo_jax.sampling.scheduler import Generation
 from vpo_jax.types import Reply, Tree
 
 _SMALL_BATCH = 32  # rows; a later, smaller batch is padded to this many
+_FIRST_PAGES = 4  # of a chat on a CPU
 _TAIL = 200  # the last tokens of a reply, over which its confidence is averaged
 
 
@@ -74,7 +75,10 @@ class Engine:
                 yield {x.request.id: self._reply(x) for x in finished}
             if self._batch.held:
                 return
-            self._batch = None
+            if self._batch.outgrown:
+                self._batch.grow(limit)
+            else:
+                self._batch = None
         self._weights = None
         give_back_memory(self._policy.spec)
 
@@ -94,7 +98,10 @@ class Engine:
             room=first.reserve or (forms.longest if forms else self._sampling.max_new_tokens),
             chats=bool(first.reserve),
         )
-        # Products round otherwise with fewer rows, and when a chat leaves the batch depends on its tools' timing.
+        # Other shapes round otherwise, so those that a chat meets must not depend on how fast its tools answer.
+        if layout.chats and self._policy.spec.on_cpu:
+            pages = power_of_two(max(self._sampling.max_new_tokens // layout.page + 2, _FIRST_PAGES))
+            layout = dataclasses.replace(layout, longest=max(min(layout.longest, pages), pages // 2), fixed=True)
         return dataclasses.replace(layout, rows=layout.rows[:1]) if few_shapes or layout.chats else layout
 
     @functools.cached_property

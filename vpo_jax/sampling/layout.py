@@ -35,6 +35,7 @@ class Layout:
     per_layer: bool  # whether the caches are lists of layers
     reads_all: bool  # whether attention reads unused pages too. If so, N starts small and doubles.
     chats: bool  # whether a row may go on after its reply
+    fixed: bool = False  # whether N is R × M, and M doubles only once every chat needs that
 
 
 def lay_out(

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import jax
 
@@ -162,6 +162,12 @@ class Checkpoints:
         abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like)
         items = {name: self._ocp.args.StandardRestore(tree) for name, tree in abstract.items() if jax.tree.leaves(tree)}
         return like | self._restore(step, **items)
+
+    def restore_weight(self, name: str, like: jax.ShapeDtypeStruct, step: int | None) -> jax.Array:
+        """One of the "params" alone."""
+        how = self._ocp.checkpoint_utils.construct_restore_args({name: like})
+        part = self._ocp.args.PyTreeRestore({name: like}, how, partial_restore=True)
+        return cast(jax.Array, self._restore(step, params=part)["params"][name])
 
     def _write(self, file: Value, content: Json) -> None:
         partial = file.with_name(f"{file.name}.partial")

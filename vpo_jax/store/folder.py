@@ -23,7 +23,7 @@ from vpo_jax.store import logs
 from vpo_jax.store.checkpoints import Checkpoints
 from vpo_jax.store.description import by_flag, changes, checkpoint_location, field_of, has_begun, read_description
 from vpo_jax.store.edits import edits
-from vpo_jax.store.loading import ModelSource
+from vpo_jax.store.loading import Copy, ModelSource
 from vpo_jax.store.loggers import LOGGERS, Logger
 from vpo_jax.store.migrations import RUN_FORMAT
 from vpo_jax.store.progress import Progress
@@ -80,7 +80,8 @@ class RunFolder:
         share_run(self.path)  # Only the first host has written the description of its model.
         if role == "model" and (self.path / "model" / "config.json").exists():
             source = ModelSource(self.stored["base"], self.path / "model", read_architecture(self.path / "model"))
-        return dataclasses.replace(source, copy=(self.checkpoints.location, role), is_transient=False)
+        copy = Copy(self.checkpoints.location, role, self.stored["frozen_rank"] if role == "model" else 0)
+        return dataclasses.replace(source, copy=copy, is_transient=False)
 
     def keep_copy(self, role: str, params: Tree) -> None:
         """Of starting weights whose source may be rotated away. Their checksum must be in the description."""

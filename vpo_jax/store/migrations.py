@@ -60,7 +60,7 @@ def upgrade_description(stored: Record, location: object) -> Json:
         "candidates": 1 if method == "sft" else old.get("candidates"),
         "goal": "deployment" if method == "goal_cond" else None,
     }
-    lacking: Json = {"id": None, "prompting": prompting, "devices": None}
+    lacking: Json = {"id": None, "prompting": prompting, "devices": None, "frozen_rank": 0}
     lacking |= {"code": {}, "probes": {}, "edits": [], "kept": []}
     config = {name: value for name, value in old.items() if name not in _OPTIONS} | {"method_options": options}
     return lacking | dict(stored) | {"config": config}

@@ -12,8 +12,9 @@ from vpo_jax.errors import UserError, naming
 from vpo_jax.evaluation.plan import with_tokenizer
 from vpo_jax.evaluation.saving import check_folder
 from vpo_jax.files import differences
+from vpo_jax.model.adapters import add_adapters
 from vpo_jax.model.logprobs import Softmax
-from vpo_jax.model.policy import Policy, add_adapters, fingerprint
+from vpo_jax.model.policy import Policy, fingerprint
 from vpo_jax.rollouts.scorer import PoolScorer
 from vpo_jax.rollouts.sources import Epochs
 from vpo_jax.sampling.chat import Chat
@@ -92,7 +93,7 @@ def open_run(config: TrainConfig) -> Components:
             policy = add_adapters(policy, plan.model.lora_rank, plan.model.lora_alpha, plan.seed)
         taught_by = _load(run, "teacher", teacher, description, folder) if teacher else None
         made = _components(run, actor, estimator, policy, taught_by, stack)
-        description["base"] = resolved(source.name)
+        description["base"], description["frozen_rank"] = resolved(source.name), policy.spec.frozen_rank
         description["probes"] = {"loss": run.loss.probe, "optimizer": run.optimizer.probe(made.learner.state["params"])}
         progress = _resume(folder, made.learner, evaluator) if folder and folder.progress else made.progress
         for pool in pools:
@@ -164,7 +165,7 @@ def _describe(run: Run, config: TrainConfig) -> Json:
 def _load(run: Run, role: str, source: ModelSource, description: Json, folder: RunFolder | None) -> Policy:
     """The starting "model" or the "teacher". Its checksum goes into the description."""
     plan, stored = run.plan, folder.stored["checksums"].get(role) if folder and folder.stored else None
-    spec = run.spec(source.architecture)
+    spec = run.spec(source.architecture, teacher=role == "teacher")
     trained = role == "model" and not plan.model.lora_rank
     policy = source.load(spec, "float32" if trained else None, thinking=plan.model.thinking, checksum=stored)
     description["checksums"][role] = fingerprint(policy)

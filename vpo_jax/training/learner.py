@@ -14,9 +14,10 @@ import numpy as np
 
 from vpo_jax.config.plan import Batching
 from vpo_jax.errors import UserError
+from vpo_jax.model.adapters import without_adapters
 from vpo_jax.model.decoder import Params
 from vpo_jax.model.logprobs import Softmax
-from vpo_jax.model.policy import Policy, snapshot, trainable, without_adapters
+from vpo_jax.model.policy import Policy, snapshot, trainable
 from vpo_jax.model.sharding import on, place
 from vpo_jax.training import update
 from vpo_jax.training.batching import Row, episode_rows, is_trained, kept_positions, pack

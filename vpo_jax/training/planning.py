@@ -73,8 +73,9 @@ class Run:
     optimizer: Optimizer
     callbacks: Sequence[Callable[[Json], object]]
 
-    def spec(self, architecture: Architecture) -> ModelSpec:
-        return machine.spec_on(self.plan.machine, architecture, self.mesh)
+    def spec(self, architecture: Architecture, *, teacher: bool = False) -> ModelSpec:
+        spec = machine.spec_on(self.plan.machine, architecture, self.mesh)
+        return dataclasses.replace(spec, quantize=None) if teacher else spec
 
 
 def open_tasks(config: TrainConfig) -> dict[str, OpenTask]:
@@ -144,9 +145,10 @@ def _make_plan(
     preset, configs = SMALL if small[0] else STANDARD, [own.config for own in tasks.values()]
     prompts = config.prompts_per_step or preset.prompts_per_step
     lengths = max(x.max_prompt_tokens or 0 for x in configs), max(x.max_new_tokens or 0 for x in configs)
-    fitted = machine.for_training(
-        config, shape, devices, machine.Load(config.lora_rank, *lengths), preset.cpu_micro_batch_tokens
-    )
+    if config.quantize not in (None, "none") and not config.lora_rank:
+        raise UserError("Quantized weights cannot be trained. Pass --lora_rank=16 too, or leave out --quantize.")
+    load = machine.Load(config.lora_rank, *lengths, stale=bool(config.staleness and not config.sampler_devices))
+    fitted = machine.for_training(config, shape, devices, load, preset.cpu_micro_batch_tokens)
     parts = {}
     for number, (name, count) in enumerate(apportion({x: tasks[x].config.share for x in tasks}, prompts).items()):
         with naming(name, hint_for(name)):
