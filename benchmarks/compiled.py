@@ -38,11 +38,12 @@ from vpo_jax.training.planning import OpenTask, Run, plan_run
 flags.DEFINE_string("model", str(Path(__file__).parent / "models/qwen3-1.7b"), "a folder with a config.json")
 flags.DEFINE_integer("layers", 0, "fewer than the model's make a quick check; the settings stay the whole model's")
 flags.DEFINE_string("slice", "h100:8", "the 8 devices whose compiler counts the collectives")
-flags.DEFINE_list("counts", ["decode", "steps", "gradient", "slice"], "which to measure")
+flags.DEFINE_list("counts", ["decode", "steps", "gradient", "slice"], "which to measure; there is also cards")
 flags.DEFINE_integer("largest", 0, "also list so many of the instructions that count most")
 FLAGS = flags.FLAGS
 
 PROMPT = 1024
+ONE_PASS = {"micro_batch_tokens": 8192, "remat": "attention"}
 V5E = Devices("tpu", "TPU v5 lite", 8, 1, int(15.75 * 2**30))
 Line = tuple[str, float, str, float]  # what, its value, the unit, and the most that it may be
 
@@ -120,6 +121,23 @@ def gradient() -> list[Line]:
     ]
 
 
+def cards() -> list[Line]:
+    """That gradient on the cards before Hopper, under LoRA, and a decoded token's traffic with quantized weights."""
+    lines: list[Line] = []
+    for card, attention in [("a100", "xla"), ("a100", "auto"), ("l4", "auto"), ("t4", "auto")]:
+        run, shape = run_for(f"{card}:1", max_new_tokens=640, lora_rank=16, attention=attention, **ONE_PASS)
+        module = hlo.Module(dry_run.programs(run, shape, PROMPT)["gradient"].compiled.as_text())
+        what, products = f"{card.upper()}, attention={attention}", module.products()
+        lines.append((f"{what}, traffic of a LoRA gradient", gigabytes(module.traffic()), "GB", np.inf))
+        lines.append((f"{what}, its products in float32", 100 * products["f32"] / products.total(), "%", np.inf))
+    for kind in (None, "int8", "nf4"):
+        run, shape = run_for("l4:1", prompts_per_step=3, max_new_tokens=1024, lora_rank=16, quantize=kind)
+        module = hlo.Module(dry_run.programs(run, shape, PROMPT)["decode"].compiled.as_text())
+        traffic = gigabytes(module.traffic(module.largest_loop()))
+        lines.append((f"L4, quantize={kind}, traffic for a decoded token", traffic, "GB", np.inf))
+    return lines
+
+
 def on_a_slice() -> list[Line]:
     run, shape = run_for(FLAGS.slice, V5E)
     programs = dry_run.programs(run, shape, PROMPT, memory=V5E.memory)
@@ -144,7 +162,10 @@ def on_a_slice() -> list[Line]:
 
 
 def main(_: list[str]) -> int:
-    counts, missed = {"decode": decode, "steps": steps, "gradient": gradient, "slice": on_a_slice}, False
+    counts, missed = (
+        {"decode": decode, "steps": steps, "gradient": gradient, "slice": on_a_slice, "cards": cards},
+        False,
+    )
     print("| | count | at most | |\n|---|---|---|---|")
     for name in FLAGS.counts:
         for what, value, unit, limit in counts[name]():

@@ -82,6 +82,18 @@ class Module:
                 counts[x.label] += times * (read + self._written(x))
         return counts
 
+    def products(self) -> collections.Counter[str]:
+        """The operations of matrix products, outside fused attention, by the dtype of their factors."""
+        counts = collections.Counter[str]()
+        for outer, times in self.executed():
+            for x in [outer, *(self.called(outer) if outer.kind == "fusion" else [])]:
+                summed = re.search(r"lhs_contracting_\w+\W+?([\[{][^\]}]*)", x.attributes)
+                if summed and (x.kind == "dot" or "__cublas" in x.attributes):
+                    dtype, shape = x.operands[0].arrays[0]
+                    depth = math.prod(shape[int(axis)] for axis in re.findall(r"\d+", summed[1]))
+                    counts[dtype] += 2 * times * depth * math.prod(x.arrays[0][1])
+        return counts
+
     def collectives(self, body: list[Instruction] | None = None) -> collections.Counter[str]:
         """Bytes of exchanges between devices, by instruction: the larger of what goes in and what comes out."""
         counts, seen = collections.Counter[str](), set()

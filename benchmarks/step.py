@@ -6,8 +6,11 @@
 Rewards are random, so that no group is skipped. All weights are trained with AdamW, without KL.
 """
 
+import collections
 import json
+from pathlib import Path
 
+import jax
 from absl import app, flags
 
 from vpo_jax import TrainConfig
@@ -33,12 +36,28 @@ flags.DEFINE_string("mesh", "", "as in vpo train")
 flags.DEFINE_float("peak_tflops", None, "of one device; by default the best rate of a large matrix product here")
 flags.DEFINE_float("verifier_seconds", 0, "that the reward of each reply sleeps")
 flags.DEFINE_integer("workers", None, "as in vpo train")
+flags.DEFINE_string("quantize", None, "as in vpo train")
+flags.DEFINE_integer("staleness", 0, "as in vpo train")
+flags.DEFINE_integer("sampler_devices", 0, "as in vpo train")
+flags.DEFINE_string("profile", None, "a folder for the trace of one further step, whose slowest operations are printed")
 FLAGS = flags.FLAGS
+
+
+def print_slowest(folder: str) -> None:
+    """A loop's time includes that of its body."""
+    seconds = collections.Counter[str]()
+    trace = jax.profiler.ProfileData.from_file(str(max(Path(folder).glob("**/*.xplane.pb"))))
+    for event in (event for plane in trace.planes for line in plane.lines for event in line.events):
+        if "hlo_op" in (about := dict(event.stats)):
+            seconds[f"{about.get('hlo_module')} {about['hlo_op']}"] += event.duration_ns / 1e9
+    for name, total in seconds.most_common(60):
+        print(f"{total:9.4f} s {name}")
 
 
 def main(_: list[str]) -> None:
     runtime.start()
     passed = ("group_size", "lora_rank", "micro_batch_tokens", "dtype", "remat", "attention", "mesh", "workers")
+    passed += ("quantize", "staleness", "sampler_devices")
     config = TrainConfig(
         method="grpo",
         prompts_per_step=FLAGS.prompts,
@@ -50,7 +69,10 @@ def main(_: list[str]) -> None:
     )
     workload = Workload(**{name: FLAGS[name].value for name in Workload.__annotations__})
     source = ModelSource.find(FLAGS.model)
-    print(json.dumps(time_steps(config, source.architecture if FLAGS.random_weights else source, workload)))
+    figures = time_steps(config, source.architecture if FLAGS.random_weights else source, workload)
+    if FLAGS.profile:
+        print_slowest(FLAGS.profile)
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

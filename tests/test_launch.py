@@ -56,7 +56,10 @@ def test_reves_mixes_code_and_maths(tmp_path):
     assert [(x.task.name, x.prompts_per_step, x.revisions) for x in setups] == [("code", 64, 8), ("math", 64, 8)]
 
 
-@pytest.mark.parametrize(("name", "devices"), [("h100", "1 H100"), ("h100x8", "8 H100"), ("v5e-64", "v5e-64")])
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [("h100", "1 H100"), ("h100x8", "8 H100"), ("h100x8-moe", "8 H100"), ("t4", "1 T4"), ("v5e-64", "v5e-64")],
+)
 def test_a_machines_recipe_sets_a_mesh_that_uses_it_all_and_fits(name, devices, monkeypatch):
     monkeypatch.chdir(LAUNCH.parent)
     (config,), _ = flags.parse("train", [TrainConfig], [f"--flagfile=launch/recipes/machines/{name}.flags"])

@@ -25,8 +25,10 @@ from vpo_jax.store.resume import stored_run, with_stored_settings
 from vpo_jax.training.planning import open_tasks, plan_run
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
-SHAPES = {size: read_architecture(MODELS / f"qwen3-{size}") for size in ("1.7b", "8b")}
-DEVICES = {name: Devices.of(x) for name, x in (MACHINES | {"1 H100": gpus(1)}).items()}
+SHAPES = {size: read_architecture(MODELS / f"qwen3-{size}") for size in ("1.7b", "4b", "8b", "30b-a3b")}
+DEVICES = {
+    name: Devices.of(x) for name, x in (MACHINES | {"1 H100": gpus(1), "1 T4": gpus(1, kind="Tesla T4")}).items()
+}
 FAST = {"dtype": "bfloat16", "attention": "auto", "cache_tokens": "auto"}
 
 

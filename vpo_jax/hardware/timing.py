@@ -17,7 +17,7 @@ from vpo_jax.config.settings import TrainConfig
 from vpo_jax.evaluation.stopwatch import stopwatch
 from vpo_jax.model.adapters import add_adapters, as_base
 from vpo_jax.model.architecture import Architecture
-from vpo_jax.model.decoder import abstract_params, is_expert
+from vpo_jax.model.decoder import ModelSpec, abstract_params, is_expert
 from vpo_jax.model.policy import Policy, random_params
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.store.loading import ModelSource
@@ -36,6 +36,7 @@ class Workload:
     mean_tokens: int = 0  # With random weights, replies have geometric lengths of this mean. 0 lets none end early.
     verifier_seconds: float = 0.0  # that each reply's reward sleeps
     peak_tflops: float | None = None  # of one device; by default the best rate of a large matrix product
+    profile: str | None = None  # the folder for a trace of one further step
 
 
 def time_steps(config: TrainConfig, model: Architecture | ModelSource, workload: Workload) -> Json:
@@ -54,11 +55,8 @@ def time_steps(config: TrainConfig, model: Architecture | ModelSource, workload:
     config = dataclasses.replace(config, task=rewarded)
     run = plan_run(config, {"": OpenTask(config.parts[""], rewarded, records)}, shape)
     spec = run.spec(shape)
-    dtype, plain = spec.dtype if config.lora_rank else "float32", dataclasses.replace(spec, quantize=None)
-    if isinstance(model, Architecture):
-        policy = as_base(Policy(plain, random_params(abstract_params(plain), 0)), spec.quantize, dtype)
-    else:
-        policy = model.load(spec, dtype)
+    dtype = spec.dtype if config.lora_rank else "float32"
+    policy = random_policy(spec, dtype) if isinstance(model, Architecture) else model.load(spec, dtype)
     if config.lora_rank:
         policy = add_adapters(policy, config.lora_rank, 2.0 * config.lora_rank, 0)
     # Random weights draw ids evenly, so if one id in n stops a reply, lengths are geometric with mean n.
@@ -71,7 +69,15 @@ def time_steps(config: TrainConfig, model: Architecture | ModelSource, workload:
                 metrics["compile_seconds"] = max(metrics["step_seconds"] - without_compiling(), 0)
             seconds = ", ".join(f"{name} {x:.2f}" for name, x in metrics.items() if "seconds" in name)
             print(f"Step {number + 1}: {seconds}", file=sys.stderr)
+        if workload.profile:
+            with jax.profiler.trace(workload.profile):
+                trainer.step()
     return _figures(steps, trainer.policy, run.plan.batching.prompts_per_step, config.group_size, workload)
+
+
+def random_policy(spec: ModelSpec, dtype: str = "float32") -> Policy:
+    plain = dataclasses.replace(spec, quantize=None)
+    return as_base(Policy(plain, random_params(abstract_params(plain), 0)), spec.quantize, dtype)
 
 
 def numbers_as_words(vocab_size: int, stop_ids: tuple[int, ...]) -> Chat:
@@ -103,8 +109,11 @@ def _figures(steps: list[Json], policy: Policy, prompts: int, group: int, worklo
         "tokens_per_second": prompts * group * tokens / seconds,
         "floor_seconds": floor,
         "share_of_peak": floor / seconds,
+        "update_share_of_peak": floor * (2 / 3 if spec.lora_rank else 3 / 4) / max(seconds - sampling, 1e-9),
         "peak_tflops": peak / 1e12,
     }
+    if "staleness" in steps[0]:  # Sampling then overlaps the update, whose own time is not known.
+        del figures["update_share_of_peak"]
     return {name: float(f"{x:.4g}") for name, x in figures.items()} | {"device": device.device_kind}
 
 

@@ -1,5 +1,6 @@
 """Set rewards against the strongest baselines, on a maze with room to gain and under weights that no method knows."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -85,4 +86,18 @@ MAZE_HARD = Study(
     chosen_by="unseen_best@9",
     also_tuned=("unseen_best@1", "unseen_best@3", "unseen_best@30"),
     validation_prompts=50,
+)
+
+STALENESS = dataclasses.replace(
+    MAZE_HARD,
+    title="Sampling ahead, on a maze with room to gain",
+    description=(
+        *MAZE_HARD.description[:2],
+        "vpo_pool then takes {steps} steps of 8 mazes × 24 routes, for the best of 10 and without KL. An arm's number "
+        "is its staleness. The metrics are for {prompts} unseen mazes, 30 routes each, at temperature 1. Seed {seed}.",
+    ),
+    arms={f"stale_{steps}": {**MAZE_HARD.arms["vpo_pool"], "staleness": steps} for steps in (0, 1, 4)},
+    metrics=("unseen_best@1", "unseen_best@9", "diversity"),
+    temperatures=(),
+    also_tuned=(),
 )

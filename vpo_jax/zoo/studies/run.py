@@ -32,6 +32,7 @@ STUDIES = {
     "maze": "maze:MAZE",
     "baselines": "maze:BASELINES",
     "maze_hard": "maze_hard:MAZE_HARD",
+    "staleness": "maze_hard:STALENESS",
     "distil": "distil:DISTIL",
     "protoqa": "protoqa:PROTOQA",
     "protoqa_sets": "protoqa_sets:PROTOQA_SETS",
