@@ -172,3 +172,13 @@ def test_a_signal_is_no_side_of_a_trade_off():
     assert (diagnosis.verdict, list(diagnosis.dimensions)) == ("single", ["d0"])
     assert diagnosis.search["all"].on_pareto_front == pytest.approx(1 / 3)
     assert diagnosis.notes[0].endswith("left out: d1.")
+
+
+@pytest.mark.parametrize(("spellings", "redundant", "advice"), [(1, 0, "multi_rlvr may do"), (2, 1, "not enough")])
+def test_the_advice_tells_whether_different_answers_are_enough_and_follows_the_budget(spellings, redundant, advice):
+    rows = table([np.eye(4, 3)[[0, 0, 1, 1, 2, 2, 3, 3]]] * 10)
+    rows = [dataclasses.replace(x, text=f"{x.rollout // 2} {x.rollout % spellings}") for x in rows]
+    found = diagnose(rows, budget=6)
+    assert (found.verdict, found.redundant) == ("vector", redundant)
+    assert advice in found.advice and "--method=vpo_pool --k=6 --group_size=12" in found.advice
+    assert "use grpo" in diagnose(rows, budget=1).advice

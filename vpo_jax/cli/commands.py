@@ -66,10 +66,12 @@ class _Diagnose:
 
     What to run:
       table: A candidate table from any stack, to be read in place of sampling.
+      budget: How many answers your search will choose among. The advice then names the method's settings.
       json: Print JSON in place of text.
     """
 
     table: str = ""
+    budget: Count | None = None
     json: bool = False
 
 
@@ -85,7 +87,7 @@ def _diagnose(flags: _Diagnose, config: EvalConfig) -> None:
 
         plans, _ = EvalPlan.open_parts(config, inside_run=None)
         tables = {name: found.candidates for name, found in measure_parts(plans, config.pool).items()}
-    parts = {name: vpo_jax.diagnose(rows) for name, rows in tables.items()}
+    parts = {name: vpo_jax.diagnose(rows, budget=flags.budget) for name, rows in tables.items()}
     if "" in parts:
         print(parts[""].to_json() if flags.json else parts[""])
     elif flags.json:

@@ -29,6 +29,7 @@ _MIN_HEADROOM = 0.1
 _MIN_VARYING = 0.1
 _MAX_FAILURES = _MAX_TRUNCATED = 0.5
 _MIN_LINK_TO_SUCCESS = 0.1
+_MIN_REDUNDANT = 0.1
 _FEW_PROMPTS, _SMALL_POOL = 10, 8
 _LOPSIDED = 10
 _MAX_SHOWN = 16
@@ -42,7 +43,7 @@ _KINDS: dict[str, Callable[[CandidateRow], object]] = {  # of a search's candida
 _ADVICE: dict[Verdict, str] = {
     "truncated": "Most replies hit the token limit, so their rewards say little about the task. Raise "
     "--max_new_tokens, and diagnose again.",
-    "vector": "The dimensions trade off: different candidates win under different weights. Try vpo or vpo_pool.",
+    "vector": "The dimensions trade off: different candidates win under different weights.",
     "collinear": "The dimensions rise and fall together, like copies of one score, so VPO has little to add. "
     "Use grpo or max_at_k, or add a dimension that conflicts with these.",
     "dominated": "The dimensions differ, but one candidate is about the best under any weights, so a set gains "
@@ -96,6 +97,7 @@ class Diagnosis:
     winner_changes: float | None
     set_gain: float | None  # in standard deviations of the weighted score
     pareto_share: float | None
+    redundant: float | None  # the share of different answers, failures aside, that add nothing to another one
     headroom: float | None  # the mean over the dimensions that vary
     dimensions: dict[str, Dimension]
     correlations: dict[str, dict[str, float | None]]
@@ -121,6 +123,7 @@ class Diagnosis:
             "winner changes with the weights": self.winner_changes,
             "gain of a set over one answer": self.set_gain,
             "Pareto share": self.pareto_share,
+            "different answers that add nothing": self.redundant,
             "headroom": self.headroom,
         }
         names = list(self.dimensions)[:_MAX_SHOWN]
@@ -157,8 +160,13 @@ class _Pool(NamedTuple):
     rewards: np.ndarray  # [N, D]
 
 
-def diagnose(rows: Sequence[CandidateRow]) -> Diagnosis:
-    """Gives a verdict on a table of candidates, best sampled from the policy that is to be trained."""
+def diagnose(rows: Sequence[CandidateRow], *, budget: int | None = None) -> Diagnosis:
+    """Gives a verdict on a table of candidates, best sampled from the policy that is to be trained.
+
+    `budget` is the number of answers among which your search will choose, for the advice.
+    """
+    if budget is not None and budget < 1:
+        raise UserError(f"budget is {budget}. Give the number of answers that your search takes, 1 or more.")
     if not rows:
         raise UserError("There are no candidates to diagnose. Sample 8 or more for each prompt.")
     pools = [_Pool(pool, *objective_matrix(pool)) for pool in by_prompt(rows).values()]
@@ -188,6 +196,7 @@ def diagnose(rows: Sequence[CandidateRow]) -> Diagnosis:
         winner_changes=_mean(choice.winner_changes for choice in choices),
         set_gain=_ratio([(choice.gain, choice.spread) for choice in choices]),
         pareto_share=_mean(geometry.on_pareto_front(pool.rewards).mean() for pool in varying),
+        redundant=_redundant(pools, failed),
         headroom=_mean(dimension.headroom for dimension in live or dimensions.values()),
         dimensions=dimensions,
         correlations=_correlations(pools),
@@ -198,7 +207,31 @@ def diagnose(rows: Sequence[CandidateRow]) -> Diagnosis:
         replies=replies,
     )
     found = dataclasses.replace(found, verdict=_verdict(found))
-    return dataclasses.replace(found, advice=_ADVICE[found.verdict], notes=tuple(_notes(found, rows)))
+    return dataclasses.replace(found, advice=_advice(found, budget), notes=tuple(_notes(found, rows)))
+
+
+def _advice(found: Diagnosis, budget: int | None) -> str:
+    if found.verdict != "vector":
+        return _ADVICE[found.verdict]
+    if budget == 1:
+        return f"{_ADVICE['vector']} But a single answer leaves nothing to choose from, so use grpo."
+    flags = f"--k={budget} --group_size={max(2 * budget, 8)}" if budget else "with --k as your search's budget"
+    if found.redundant is not None and found.redundant < _MIN_REDUNDANT:
+        case = "Answers that differ at all also differ in what they earn, so multi_rlvr may do as well as"
+    else:
+        case = "Many different answers add nothing to each other, so paying for variety is not enough. Use"
+    return f"{_ADVICE['vector']} {case} --method=vpo_pool {flags}."
+
+
+def _redundant(pools: Sequence[_Pool], failed: Sequence[np.ndarray]) -> float | None:
+    """An answer adds nothing if another is as good in every dimension."""
+    found: list[bool] = []
+    for pool, own in zip(pools, failed, strict=True):
+        texts = (row.answer or row.text.strip() for row in pool.rows)
+        distinct = {text: x for text, x, lost in zip(texts, pool.rewards, own, strict=True) if text and not lost}
+        if len(rewards := np.array(list(distinct.values()))) > 1:
+            found += list((rewards >= rewards[:, None]).all(-1).sum(1) > 1)
+    return _mean(found)
 
 
 def _verdict(found: Diagnosis) -> Verdict:
