@@ -29,7 +29,7 @@ def main(_: list[str]) -> None:
     gains = {
         f"`{arm}` − `{baseline}`": [paired_differences(candidates(x, arm), candidates(x, baseline)) for x in folders()]
         for arm, baseline in itertools.product(results(folders()[0]), FLAGS.baselines)
-        if arm not in FLAGS.baselines
+        if arm not in FLAGS.baselines and (folders()[0] / arm).is_dir()  # Rows without a model have no table.
     }
     for metric in FLAGS.metrics:
         print(f"| {metric} | {' | '.join(f'seed {seed}' for seed in FLAGS.seeds)} | over the seeds |")

@@ -31,7 +31,7 @@ def results(folder: Path) -> dict[str, dict[str, float]]:
 
 
 def candidates(folder: Path, arm: str) -> list[CandidateRow]:
-    return read_candidates(folder / arm / ("" if arm == "base" else "eval") / "candidates.jsonl")
+    return read_candidates(folder / arm / ("" if arm in ("base", "base_sets") else "eval") / "candidates.jsonl")
 
 
 def print_table(seeds: list[dict[str, dict[str, float]]]) -> None:

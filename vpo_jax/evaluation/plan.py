@@ -127,8 +127,7 @@ class EvalPlan:
         if config.endpoint is None:
             model = LocalModel.of(source := source or ModelSource.find(name, config.step), config)
             context, dtype, cache_tokens = source.architecture.context, model.machine.dtype, model.machine.cache_tokens
-            label = {"model": model_name(name), **label, "dtype": dtype}
-            label |= {"quantize": model.machine.quantize} if model.machine.quantize else {}
+            label = {"model": model_name(name), **label, "dtype": dtype, "quantize": model.machine.quantize}
         else:
             model, context, cache_tokens = _endpoint(config, config.endpoint), _ANY_CONTEXT, "auto"
             label = {"model": model.model, "endpoint": model.url, **label, "dtype": None}

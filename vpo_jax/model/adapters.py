@@ -75,7 +75,7 @@ def as_base(policy: Policy, quantize: str | None, dtype: str) -> Policy:
         if not (kind and quantized.is_projection(name)):
             return params[name]
         stem, stored = name.removesuffix("weight"), quantized.Quantized(params[name], params[quantized.scales_of(name)])
-        return _whole(stored, params.get(stem + "frozen_a"), params.get(stem + "frozen_b"))
+        return jnp.asarray(_whole(stored, params.get(stem + "frozen_a"), params.get(stem + "frozen_b")))
 
     spec = dataclasses.replace(policy.spec, quantize=quantize, frozen_rank=0)
     origin = dataclasses.replace(policy.origin, base=None)

@@ -32,6 +32,11 @@ def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, window: int | Non
     return jnp.asarray(dot_product_attention(q, k, v, mask_type=MaskType.CAUSAL, sliding_window_length=window))
 
 
+def masked_attention(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
+    """Causal attention, as far as `mask` `[B, S, S]` allows."""
+    return jnp.asarray(dot_product_attention(q, k, v, mask=mask[:, None], mask_type=MaskType.CAUSAL))
+
+
 def prefix_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array, firsts: jax.Array | None = None
 ) -> Partial:

@@ -6,9 +6,8 @@ All heads share it, and no scores reach memory. The kernel also computes the pai
 import jax
 import jax.numpy as jnp
 
-from vpo_jax.model import cudnn
 from vpo_jax.model.attention import Packing
-from vpo_jax.model.cudnn import causal_attention as causal_attention
+from vpo_jax.model.cudnn import causal_attention as causal_attention, masked_attention
 
 
 def packed_attention(
@@ -20,5 +19,4 @@ def packed_attention(
     first = jnp.maximum(packing.starts(positions), positions - reach + 1)
     continuations = jnp.concatenate([packing.sees_prompt(positions, reach), positions >= first[..., None]], 2)
     prompt = jnp.broadcast_to(keys > keys[:split, None] - reach, (len(q), split, len(keys)))
-    mask = jnp.concatenate([prompt, continuations], 1)[:, None]
-    return jnp.asarray(cudnn.dot_product_attention(q, k, v, mask=mask, mask_type=cudnn.MaskType.CAUSAL))
+    return masked_attention(q, k, v, jnp.concatenate([prompt, continuations], 1))

@@ -180,7 +180,7 @@ def used_as(name: str, spec: ModelSpec) -> DTypeLike:
 def stored_as(name: str, spec: ModelSpec, dtype: str) -> DTypeLike:
     """The dtype of a weight in a policy that is loaded as `dtype`. Codes and scales keep theirs."""
     is_coded = spec.quantize and (quantized.is_projection(name) or name.endswith(".scales"))
-    return used_as(name, spec) if is_coded else jnp.dtype(dtype)
+    return used_as(name, spec) if is_coded else dtype
 
 
 def undivided_axes(spec: ModelSpec) -> list[str]:

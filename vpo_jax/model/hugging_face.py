@@ -90,7 +90,7 @@ def read_weights(folder: Path, spec: ModelSpec, dtype: str, *, check_tie: bool =
 
 
 def _read(tensors: Tree, own: dict[tuple[int, ...], Piece], like: jax.ShapeDtypeStruct, dtype: str) -> jax.Array:
-    def read(index: tuple[slice, ...]) -> np.ndarray:
+    def read(index: Tree) -> np.ndarray:
         spans = [range(size)[span] for size, span in zip(like.shape, index, strict=True)]
         leading, shard = len(next(iter(own))), np.empty(list(map(len, spans)), dtype)
         for entry, key in zip(np.ndindex(shard.shape[:leading]), itertools.product(*spans[:leading]), strict=True):

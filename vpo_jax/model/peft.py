@@ -4,7 +4,9 @@ import collections
 import dataclasses
 import re
 from pathlib import Path
+from typing import cast
 
+import jax
 import numpy as np
 import safetensors.numpy
 import scipy.linalg
@@ -51,7 +53,9 @@ def with_adapter(base: Policy, folder: Path) -> Policy:
                 scale = _alpha(config, module) / (own**0.5 if config.get("use_rslora") else own)
                 a[layer, :own], b[layer, :, :own] = pair["A"], scale * pair["B"][first : first + b.shape[1]]
                 unused.discard(module)
-        params |= {stem + x: place(y, shapes[stem + x].sharding) for x, y in [("lora_a", a), ("lora_b", b)]}
+        params |= {
+            x: cast(jax.Array, place(y, shapes[x].sharding)) for x, y in [(stem + "lora_a", a), (stem + "lora_b", b)]
+        }
     if unused:
         raise UserError(f"The adapter in {folder} changes {min(unused)}, which is no projection of a layer. {_REMEDY}")
     return Policy(spec, params, base.origin)

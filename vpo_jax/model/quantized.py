@@ -15,10 +15,10 @@ from vpo_jax.types import Tree
 CODES = {"int8": jnp.int8, "nf4": jnp.uint8}
 _BLOCK = 64  # weights, or the largest power of two that divides a narrower row
 # NormalFloat's levels (Dettmers et al., 2023): quantiles of a normal distribution, with an exact 0.
-_NF4 = np.float32([
+_NF4 = np.array([
     -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
     0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
-])  # fmt: skip
+], np.float32)  # fmt: skip
 
 
 class Quantized(NamedTuple):
@@ -71,7 +71,7 @@ def dequantize(weight: jax.Array | Quantized, dtype: DTypeLike) -> jax.Array:
     if codes.dtype == jnp.int8:
         values = codes * (scales / 127)
     else:  # A tree of selects is vectorized on every device, and a lookup is not.
-        codes, levels = codes >> np.uint8([[0], [4]]), list(_NF4)
+        codes, levels = codes >> np.array([[0], [4]], np.uint8), list(_NF4)
         for bit in (1, 2, 4, 8):
             levels = [jnp.where(codes & bit, odd, even) for even, odd in zip(levels[::2], levels[1::2], strict=True)]
         values = levels[0] * scales

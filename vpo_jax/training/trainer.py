@@ -132,7 +132,7 @@ class Trainer:
         arrays, taught = credit.arrays_of(advantages).values(), "teacher_kl" in learned.metrics
         has_gradient = [taught or any(x[b].any() for x in arrays) for b in range(len(groups))]
         sampled = self._progress.sampled_tokens + sum(part.sampled_tokens for part in rollout.parts.values())
-        metrics = {
+        metrics: Json = {
             "step": number,
             **learned.metrics,
             **rollout.metrics(groups, has_gradient),

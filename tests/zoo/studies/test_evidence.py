@@ -110,6 +110,7 @@ def test_the_queries_study_has_rows_without_a_model_and_its_rates_are_chosen_wit
     results = vpo_jax.run_study("queries", out=tmp_path / "test", data=data, model=model)
     assert list(results["vpo_pool_sets"]) == list(study.metrics)
     assert results["whole_question"]["recall@6"] == 0.5 and results["equal_pieces"]["recall@3"] == 1
+    assert results["whole_question_top_k"] == {"recall@1": 0.5, "recall@3": 1, "recall@6": 1}
     assert "equal_pieces" in (tmp_path / "test/report.html").read_text()
 
     monkeypatch.setattr(run, "find_study", lambda _: rates)

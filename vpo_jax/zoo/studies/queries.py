@@ -26,6 +26,7 @@ _ARMS: dict[str, Json] = {
     "vpo_pool_sets": {"method": "vpo_pool", "k": 6, **_THREE},
 }
 _RATES = 3e-5, 1e-4
+_TEMPERATURES: dict[str, float] = {}  # the best of queries_rates, under seed 0
 _SFT: Json = {"demonstrations": 4, "learning_rate": 2e-4, "max_new_tokens": 128}
 _BASES: dict[str, Json] = {"base": {"max_new_tokens": 17}, "base_sets": {"max_new_tokens": 48, "candidates": 3}}
 _start = functools.partial(warm_start, stages={"warm_start": (1.0, _SFT)}, bases=_BASES)
@@ -44,13 +45,17 @@ def _without_a_model(trial: Trial) -> Results:
 
     rules: dict[str, Callable[[Record, int], Sequence[str]]] = {
         "whole_question": lambda record, _: pieces(record, 1),
-        "random_spans": lambda record, k: [task.example(record, rng) for _ in range(k)],
+        "random_thirds": lambda record, k: [task.example(record, rng) for _ in range(k)],
         "equal_pieces": pieces,
     }
     tests = trial.splits["test"]
-    return {
+    found = {
         name: {f"recall@{k}": statistics.fmean(recall(rule, x, k) for x in tests) for k in _KS}
         for name, rule in rules.items()
+    }
+    ranks = [task.ranks(x, task.parse(x, pieces(x, 1)[0]) or "") for x in tests]
+    return found | {
+        "whole_question_top_k": {f"recall@{k}": statistics.fmean((x < k).mean() for x in ranks) for k in _KS}
     }
 
 
@@ -61,11 +66,12 @@ QUERIES = Study(
         "recall@k is the share of the supporting paragraphs that k queries retrieve, taken as whole replies in their "
         "order. The headline figures are recall@3 and recall@6.",
         "Every method starts from one warm start (base), which is the same under every seed: {model}, after "
-        "{warm_start_steps} steps of sft on random spans of the questions. Each then takes {steps} steps of 4 "
-        "questions × 12 queries, without KL. vpo, multi_rlvr and vpo_pool_sets write the 12 as 4 replies of 3. "
-        "max_at_k, multi_axis and the vpo_pool arms train the best of 6.",
+        "{warm_start_steps} steps of sft on questions cut into thirds, one or all three in a reply. base_sets is that "
+        "model asked for three. Each method then takes {steps} steps of 4 questions × 12 queries, without KL. vpo, "
+        "multi_rlvr and vpo_pool_sets write the 12 as 4 replies of 3. max_at_k, multi_axis and the vpo_pool arms "
+        "train the best of 6.",
         "The learning rate is 3e-5. The metrics are for {prompts} unseen questions, 6 queries each, at the temperature "
-        "that gave that policy the highest recall@6 on other questions. Seed {seed}.",
+        "that gave that policy the highest recall@6 on other questions, under seed 0. Seed {seed}.",
     ),
     tasks=("queries",),
     model=MODEL,
@@ -86,9 +92,7 @@ QUERIES = Study(
     references=_without_a_model,
     split=functools.partial(split_by_question, tested=3),
     start=_start,
-    temperatures=(0.7, 1.0, 1.4),
-    chosen_by="recall@6",
-    validation_prompts=1000,
+    tested_at=_TEMPERATURES,
 )
 
 
@@ -108,4 +112,8 @@ QUERIES_RATES = dataclasses.replace(
     arms={f"{name}_{rate:g}": {**own, "learning_rate": rate} for rate in _RATES for name, own in _ARMS.items()},
     references=None,
     start=_without_a_test,
+    tested_at={},
+    temperatures=(0.7, 1.0, 1.4),
+    chosen_by="recall@6",
+    validation_prompts=1000,
 )

@@ -90,3 +90,4 @@ class Study:
     chosen_by: str = ""  # the metric that decides that
     also_tuned: Sequence[str] = ()  # further metrics that each get their own temperature, as "tuned/METRIC"
     validation_prompts: int = 0
+    tested_at: Mapping[str, float] = dataclasses.field(default_factory=dict)  # temperatures that another study chose

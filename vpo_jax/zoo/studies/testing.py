@@ -25,6 +25,7 @@ def measure_policy(trial: Trial, start: Start, test: EvalConfig) -> tuple[Evalua
         out = str(folder / place / f"{temperature:g}")
         return evaluate_once(study, dataclasses.replace(test, **own, temperature=temperature, out=out)).metrics
 
+    test = dataclasses.replace(test, temperature=study.tested_at.get(folder.name, test.temperature))
     tries = {x: at(x, "validation", **settings) for x in study.temperatures}
     best = {name: max(tries, key=lambda x: tries[x][name]) for name in (study.chosen_by, *study.also_tuned) if tries}
     test = dataclasses.replace(test, temperature=best.get(study.chosen_by, test.temperature))
@@ -32,6 +33,7 @@ def measure_policy(trial: Trial, start: Start, test: EvalConfig) -> tuple[Evalua
         test = dataclasses.replace(test, out=str(folder / "validation" / f"{test.temperature:g}"))
     evaluation = evaluate_once(study, test)
     metrics = evaluation.metrics | dict(study.measure(test) if study.measure else {})
+    metrics |= {"temperature": study.tested_at[folder.name]} if folder.name in study.tested_at else {}
     for name, temperature in best.items():
         metrics[f"tuned/{name}"] = (metrics if temperature == test.temperature else at(temperature, "tuned"))[name]
         if name == study.chosen_by:

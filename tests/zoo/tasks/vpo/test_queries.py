@@ -77,7 +77,7 @@ def test_the_prompt_and_the_demonstrations_hold_only_the_question():
     assert messages[-1]["content"].startswith(QUESTION) and "Lima" not in str(messages)
     for seed in range(20):
         spans = TASK.split(TASK.demonstrate(state, random.Random(seed)), 3)
-        assert len({TASK.parse(RECORD, x) for x in spans}) == 3 and all(span in QUESTION for span in spans)
+        assert " ".join(spans) == QUESTION.rstrip("?") and TASK.example(RECORD, random.Random(seed)) in QUESTION
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import unicodedata
 import zlib
 from collections.abc import Sequence
 
+import numpy as np
 from rank_bm25 import BM25Plus
 
 from vpo_jax.data.fields import own_completion, prompt_field
@@ -68,8 +69,12 @@ class Queries(SingleTurnTask):
         return " ".join(sorted(_words(line)[:_MAX_WORDS])) or None
 
     def reward(self, record: Record, answer: str) -> Sequence[float]:
+        return [float(rank == 0) for rank in self.ranks(record, answer)]
+
+    def ranks(self, record: Record, answer: str) -> np.ndarray:
+        """Where BM25 puts each supporting paragraph, from 0. One that matches no word is never retrieved."""
         scores = _index(tuple(record["paragraphs"])).get_scores(answer.split())
-        return [float(scores.max() > 0 and scores.argmax() == wanted) for wanted in record["supporting"]]
+        return np.where(scores > 0, np.argsort(np.argsort(-scores, kind="stable")), np.inf)[record["supporting"]]
 
     def example(self, record: Record, rng: random.Random) -> str:
         return rng.choice(self.examples(record, rng, _PIECES))
