@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip install --quiet
 
-.PHONY: study test quick lint parity reference lowest h100-compiler
+.PHONY: study test slow quick lint parity reference lowest h100-compiler
 
 study: $(VENV)/.core
 	$(VENV)/bin/vpo study --out=runs/study
 
 test: $(VENV)/.test
-	$(VENV)/bin/pytest -q -n 2 --dist=loadfile --no-loadscope-reorder
+	$(VENV)/bin/pytest -q -n 2 --dist=loadfile --no-loadscope-reorder -m 'not slow'
+
+slow: $(VENV)/.test
+	$(VENV)/bin/pytest -q -n 2 --dist=loadfile -m slow
 
 # The inner loop: some files of each package, with compiled programs kept between runs.
 quick: $(VENV)/.test

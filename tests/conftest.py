@@ -47,6 +47,8 @@ def _own_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     folder = Path(os.environ.get("VPO_TEST_CACHE") or (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base))
     os.environ["VPO_CACHE"] = str(folder / "cache")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+    gc.freeze()  # All modules are imported by now, and each full collection would walk them again.
     jax.config.update("jax_compilation_cache_dir", str(folder / "cache" / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

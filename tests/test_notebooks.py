@@ -25,7 +25,9 @@ print(json.dumps({x.name: x.version for x in importlib.metadata.distributions()}
 """
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(  # The second and the fifth run studies, which have tests of their own.
+    "path", [pytest.param(x, id=x.stem, marks=[pytest.mark.slow] * (x.name[0] in "25")) for x in NOTEBOOKS]
+)
 def test_a_notebook_runs_at_a_reduced_size_and_plots(path, tmp_path, monkeypatch):
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)

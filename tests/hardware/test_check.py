@@ -17,6 +17,7 @@ from vpo_jax.model.policy import Policy
 from vpo_jax.sampling import decoding
 
 
+@pytest.mark.slow
 def test_the_command_compares_and_times_without_datasets_or_a_network():
     program = """
 import socket, sys

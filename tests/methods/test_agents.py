@@ -51,6 +51,7 @@ def test_penalties_alone_warn_and_annealing_ends_them(tmp_path, caplog):
     assert lines[0]["grad_norm"] > 0 and lines[1]["grad_norm"] == 0
 
 
+@pytest.mark.slow
 def test_a_growing_chat_on_two_hosts_equals_one_host(tmp_path):
     settings = AGENT | {"task_options": {"turns": 3}, "steps": 1}
     one = metrics_of(train(tmp_path / "one", **settings))

@@ -127,6 +127,7 @@ def test_states_follow_their_replies_when_the_batch_shrinks_and_when_a_reply_sta
     assert tokens_of(sample(policy, **settings, cache_tokens=1)) == tokens_of(groups)
 
 
+@pytest.mark.slow
 @with_states
 @pytest.mark.parametrize("lora_rank", [0, 2][not EVERYTHING :])
 def test_two_steps_train_and_transformers_loads_the_export(made, kind, lora_rank, tmp_path):

@@ -41,7 +41,8 @@ def fitted(config, shape, devices):
 
 def chosen(size, name, kind=TrainConfig, **given):
     """The values of the flags that the config has and leaves out. Those that are given must hold."""
-    found = vars(fitted(config := kind(**given), SHAPES[size], DEVICES[name]))
+    found = dataclasses.asdict(fitted(config := kind(**given), SHAPES[size], DEVICES[name]))
+    assert found.pop("quantize") is None  # It changes the model, so it is never chosen.
     assert all(found[flag] == given[flag] for flag in given if flag in found)
     return {flag: value for flag, value in found.items() if getattr(config, flag, "no flag") is None}
 

@@ -6,9 +6,11 @@ import itertools
 import numpy as np
 import pytest
 
+from tests.support import SMALL
 from vpo_jax import UserError
 from vpo_jax.model.devices import Devices
-from vpo_jax.model.mesh import arrange
+from vpo_jax.model.mesh import arrange, make_mesh
+from vpo_jax.model.spec import ModelSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +71,10 @@ def test_nodes_of_unequal_sizes_are_refused():
 
 
 def test_devices_are_known_by_their_kind():
-    assert Devices.of(MACHINES["2 nodes of H100"])[2:] == (8, 2, 71 * 2**30, True)
+    assert Devices.of(MACHINES["2 nodes of H100"])[2:] == (8, 2, 71 * 2**30)
     assert [Devices.of(MACHINES[x]).memory / 2**30 for x in ("v5e-8", "v5p-32")] == [15.75, 95]
-    assert not Devices.of(gpus(1, kind="Tesla T4", capability="7.5")).bfloat16
-    assert Devices.of(gpus(1, kind="NVIDIA B200", capability="10.0")).bfloat16
+    for capability, factors in [("7.5", "float16"), ("8.9", "bfloat16"), ("10.0", "bfloat16")]:
+        assert (
+            ModelSpec(SMALL, make_mesh("", gpus(1, capability=capability), some=True), "bfloat16").factor_dtype
+            == factors
+        )

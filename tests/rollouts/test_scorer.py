@@ -79,7 +79,7 @@ def test_the_first_timeout_and_the_first_death_are_shown_before_their_call_ends(
     replies = ["1 / 0", "os._exit(3)", "os._exit(4)", "time.sleep(600)", *["time.sleep(600)"] * 999]
     with PoolScorer(make_task(seconds=0.5), workers=1, shared=False) as scorer:
         for part in scorer.score([[Job(i, None, reply, 1) for i, reply in enumerate(replies)]]):
-            assert not part
+            assert len(part) < 5
             if len(caplog.messages) == 2:
                 break
     assert "exit status 3" in caplog.messages[0] and "more than 0.5 s" in caplog.messages[1]

@@ -173,6 +173,7 @@ def test_a_host_that_fails_leaves_no_other_waiting(two_hosts):
     assert two_hosts[1]["killed"] not in (0, None)
 
 
+@pytest.mark.slow
 def test_hosts_with_caches_and_folders_of_their_own_make_and_resume_the_tiny_policy(tmp_path):
     settings = {"task": "maze", "method": "grpo", "warm_start_steps": 3, "prompts_per_step": 4, "workers": 1}
     one = vpo_jax.train(

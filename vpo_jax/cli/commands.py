@@ -185,8 +185,8 @@ class _Study:
     """Flags.
 
     What to run:
-      name: The study, one of these: maze baselines maze_hard distil protoqa protoqa_sets queries queries_rates
-        courier vpr rlvp rlvp_ablations reves revision vprm
+      name: The study, one of these: maze baselines maze_hard staleness distil protoqa protoqa_sets queries
+        queries_rates courier vpr rlvp rlvp_ablations reves revision vprm
       task: For vpr, one of sudoku, minesweeper and tictactoe. For rlvp, fileops or csops.
       seed: The seed of the warm start, the training and the evaluation.
       out: The folder for report.html and results.json. The default is runs/NAME-SEED.

@@ -82,6 +82,8 @@ class Ahead:
                 "Under --staleness a step has one rollout, since the next problems are already taken. "
                 "Draw further ones in the method's `collect`, or leave --staleness out."
             )
+        if self._jobs and self._jobs[-1].step < rollout.step:  # A loop of the user's own has skipped them all.
+            self.close()
         jobs = self._jobs = [job for job in self._jobs if job.step >= rollout.step]
         weights = None
         for step in range(rollout.step + len(jobs), rollout.step + self._staleness + 1):

@@ -12,6 +12,7 @@ from vpo_jax.zoo.studies import run
 OBJECTIVES = ["fast", "cheap", "safe"]
 
 
+@pytest.mark.slow
 def test_the_study_trains_on_objectives_and_attempts_and_its_runs_are_diagnosed_and_reported(tmp_path, monkeypatch):
     study = run.find_study("courier")
     sets = study.arms["vpo"] | {"method": "vpo_pool", "candidates": 3, "k": 6, "credit": "unbiased"}

@@ -89,6 +89,7 @@ def test_questions_keep_their_split_in_any_order_and_list_their_answers_among_de
     assert [len(apart["test"]), len(apart["train"]) + len(apart["validation"])] == [5, 55]
 
 
+@pytest.mark.slow
 def test_the_protoqa_study_starts_from_the_given_model_and_keeps_to_its_data(tmp_path, monkeypatch):
     study = shrink(monkeypatch, "protoqa", ["vpo"], temperatures=(1.0,))
     task = make_task("protoqa", small=True)
@@ -106,9 +107,10 @@ def test_the_queries_study_has_rows_without_a_model_and_its_rates_are_chosen_wit
     ]
     task, rates = make_task("queries", small=True), run.find_study("queries_rates")
     model = tiny.warm_start({"": Lesson(task, read_records(task, data))}, seed=0, steps=0)
-    study = shrink(monkeypatch, "queries", ["vpo_pool_sets"], temperatures=(1.0,))
+    study = shrink(monkeypatch, "queries", ["vpo_pool_sets"], tested_at={"vpo_pool_sets": 0.5})
     results = vpo_jax.run_study("queries", out=tmp_path / "test", data=data, model=model)
     assert list(results["vpo_pool_sets"]) == list(study.metrics)
+    assert json.loads((tmp_path / "test/vpo_pool_sets/eval/results.json").read_text())["temperature"] == 0.5
     assert results["whole_question"]["recall@6"] == 0.5 and results["equal_pieces"]["recall@3"] == 1
     assert results["whole_question_top_k"] == {"recall@1": 0.5, "recall@3": 1, "recall@6": 1}
     assert "equal_pieces" in (tmp_path / "test/report.html").read_text()

@@ -12,7 +12,7 @@ from vpo_jax.zoo.studies import run
     [
         ("vpr", "tictactoe", {"success"}),
         ("rlvp", "fileops", {"success", "violation_free"}),
-        ("reves", "mini_sudoku", {"solved@1", "solved@8", "resampled@8", "mcts@8"}),
+        pytest.param("reves", "mini_sudoku", {"solved@1", "solved@8", "resampled@8", "mcts@8"}, marks=pytest.mark.slow),
     ],
 )
 def test_a_study_measures_every_arm_and_the_warm_start(tmp_path, monkeypatch, name, task, promised):

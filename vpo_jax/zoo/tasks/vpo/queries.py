@@ -80,7 +80,7 @@ class Queries(SingleTurnTask):
         return rng.choice(self.examples(record, rng, _PIECES))
 
     def examples(self, record: Record, rng: random.Random, count: int) -> list[str]:
-        """The question, cut at random into pieces of about equal length. They need no label, and do not overlap."""
+        """The question, cut at random into about equal pieces. The whole question stands in for an empty one."""
         words = question_text(record["question"]).rstrip("? ").split()
         cuts = [round(len(words) * (n + rng.uniform(-0.5, 0.5)) / count) for n in range(1, count)]
         pieces = (words[start:end] for start, end in itertools.pairwise([0, *cuts, len(words)]))
