@@ -79,7 +79,9 @@ class _Linear(_Projection):
         spec, y = self.spec, project(self.spec, x, self.stored)
 
         def change(a: Tree, b: Tree, scale: float) -> jax.Array:
-            return einsum("...r,or->...o", scale * einsum("...i,ri->...r", x, a[...]), b[...])
+            # A GPU's compiler would join `a` to the weight, and so copy the weight for every decoded token.
+            apart = jax.lax.optimization_barrier(x) if spec.platform == "gpu" else x
+            return einsum("...r,or->...o", scale * einsum("...i,ri->...r", apart, a[...]), b[...])
 
         if spec.frozen_rank:
             y += change(self.frozen_a, self.frozen_b, 1.0)

@@ -109,6 +109,10 @@ def _read_factors(folder: Path) -> dict[str, dict[str, np.ndarray]]:
 
 
 def _alpha(config: Json, module: str) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    usual = config.get("lora_alpha", 8)
-    return float(next((alpha for pattern, alpha in patterns if re.match(rf"(.*\.)?({pattern})$", module)), usual))
+    try:
+        own = (
+            x for pattern, x in (config.get("alpha_pattern") or {}).items() if re.match(rf"(.*\.)?({pattern})$", module)
+        )
+        return float(next(own, config.get("lora_alpha", 8)))
+    except (AttributeError, TypeError, ValueError, re.error) as error:
+        raise UserError(f"Cannot read lora_alpha or alpha_pattern in {CONFIG} ({error}). Correct them.") from error
