@@ -26,7 +26,8 @@ _ARMS: dict[str, Json] = {
     "vpo_pool_sets": {"method": "vpo_pool", "k": 6, **_THREE},
 }
 _RATES = 3e-5, 1e-4
-_TEMPERATURES: dict[str, float] = {}  # the best of queries_rates, under seed 0
+# The best of queries_rates at 3e-5, under seed 0.
+_TEMPERATURES = dict.fromkeys([*_ARMS, "base"], 1.0) | {"base_sets": 0.7, "vpo": 0.7, "grpo": 1.4}
 _SFT: Json = {"demonstrations": 4, "learning_rate": 2e-4, "max_new_tokens": 128}
 _BASES: dict[str, Json] = {"base": {"max_new_tokens": 17}, "base_sets": {"max_new_tokens": 48, "candidates": 3}}
 _start = functools.partial(warm_start, stages={"warm_start": (1.0, _SFT)}, bases=_BASES)
