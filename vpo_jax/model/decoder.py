@@ -177,10 +177,10 @@ def used_as(name: str, spec: ModelSpec) -> DTypeLike:
     return jnp.dtype(jnp.float32 if name.endswith(_IN_FLOAT32) else spec.dtype)
 
 
-def stored_as(name: str, spec: ModelSpec, dtype: str) -> DTypeLike:
+def stored_as(name: str, spec: ModelSpec, dtype: str) -> np.dtype[np.generic]:
     """The dtype of a weight in a policy that is loaded as `dtype`. Codes and scales keep theirs."""
     is_coded = spec.quantize and (quantized.is_projection(name) or name.endswith(".scales"))
-    return used_as(name, spec) if is_coded else dtype
+    return np.dtype(used_as(name, spec) if is_coded else dtype)
 
 
 def undivided_axes(spec: ModelSpec) -> list[str]:
