@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from vpo_jax.types import Tree
 
-CODES = {"int8": jnp.int8, "nf4": jnp.uint8}
+CODES = {"int8": "int8", "nf4": "uint8"}  # their dtypes
 _BLOCK = 64  # weights, or the largest power of two that divides a narrower row
 # NormalFloat's levels (Dettmers et al., 2023): quantiles of a normal distribution, with an exact 0.
 _NF4 = np.array([
