@@ -144,9 +144,8 @@ def abstract_params(spec: ModelSpec) -> dict[str, jax.ShapeDtypeStruct]:
     """Each weight's shape and sharding. An axis that the mesh does not divide is replicated."""
     stacks, replicated = spec.architecture.stacks, undivided_axes(spec)
     sizes = {axis: units * size for axis, (units, size) in spec.architecture.axes.items()}
-    sizes |= {"rank": spec.lora_rank, "frozen_rank": spec.frozen_rank} | {
-        name: len(stack.layers) for name, stack in stacks.items()
-    }
+    sizes |= {"rank": spec.lora_rank, "frozen_rank": spec.frozen_rank}
+    sizes |= {name: len(stack.layers) for name, stack in stacks.items()}
     result = {}
     for path, variable in nnx.to_flat_state(nnx.state(Decoder(spec))):
         axes = path[:1] * (path[0] in stacks) + variable.axes

@@ -9,13 +9,9 @@ import jax
 from vpo_jax import hosts
 
 # GiB that a program may use, by a word of the device's kind. On a GPU, the commands take nine tenths of the card.
-_MEMORY = {"H100": 71.0, "A100": 35.5, "L4": 19.8, "T4": 13.1} | {
-    "v2": 7.5,
-    "v4": 30.75,
-    "v5 lite": 15.75,
-    "v5": 95.0,
-    "v6": 31.25,
-    "TPU7": 94.75,
+_MEMORY = {
+    **{"H100": 71.0, "A100": 35.5, "L4": 19.8, "T4": 13.1},
+    **{"v2": 7.5, "v4": 30.75, "v5 lite": 15.75, "v5": 95.0, "v6": 31.25, "TPU7": 94.75},
 }
 _UNKNOWN_MEMORY = 15.75
 

@@ -122,9 +122,8 @@ def _sum_over_tiles(tiling: _Tiling, experts: Experts, x: jax.Array, shares: jax
 
 def _forward(tiling: _Tiling, experts: Tree, *others: CustomVJPPrimal) -> tuple[jax.Array, Tree]:
     inputs = custom_vjp_primal_tree_values((experts, *others))
-    trained = (
-        () if any(weight.perturbed for weight in jax.tree.leaves(experts)) else None
-    )  # A bool would not stay static.
+    # A bool would not stay static.
+    trained = () if any(weight.perturbed for weight in jax.tree.leaves(experts)) else None
     return _sum_over_tiles(tiling, *inputs), (inputs, trained)
 
 

@@ -108,9 +108,8 @@ def snapshot(params: Params, spec: ModelSpec) -> Params:
         weight, sharding = jnp.array(weight, used_as(name, spec), copy=True), shapes[name].sharding
         if weight.is_fully_addressable or weight.sharding.device_set == sharding.device_set:
             return cast(jax.Array, jax.device_put(weight, sharding))
-        return cast(
-            jax.Array, place(hosts.to_host(weight), sharding)
-        )  # JAX cannot copy between meshes that span hosts.
+        # JAX cannot copy between meshes that span hosts.
+        return cast(jax.Array, place(hosts.to_host(weight), sharding))
 
     return {name: copy(name, weight) for name, weight in params.items()}
 

@@ -20,6 +20,7 @@ from vpo_jax.errors import UserError
 from vpo_jax.model.decoder import Params
 from vpo_jax.model.policy import Policy, snapshot, trainable
 from vpo_jax.training.rollout import Actor, Rollout
+from vpo_jax.training.signals import checking
 
 _Item = TypeVar("_Item")
 
@@ -38,7 +39,7 @@ class _Job:
     def run(self, before: "_Job | Rollout", policy: Policy, mesh: Mesh | None) -> None:
         try:
             with hosts.exchanging_over(mesh):
-                parts = (before.rollout.result().ended if isinstance(before, _Job) else before).parts
+                parts = before.rollout.result().states if isinstance(before, _Job) else before.parts
                 self._check()
                 self.rollout.set_result(self._actor.extend(Rollout(self.step, self.version, parts), policy, self))
         except BaseException as error:
@@ -46,10 +47,7 @@ class _Job:
         self.paused.set()
 
     def between(self, items: Iterable[_Item]) -> Iterator[_Item]:
-        self._check()
-        for item in items:
-            self._check()
-            yield item
+        return checking(self._check, items)
 
     def idle(self) -> None:
         self.paused.set()

@@ -50,10 +50,9 @@ class Rollout:
     seconds: float = 0.0
 
     @property
-    def ended(self) -> "Rollout":
-        """With nothing but the states that the next one starts from."""
-        parts = {name: Collected(part.source, part.memory) for name, part in self.parts.items()}
-        return Rollout(self.step, self.version, parts)
+    def states(self) -> dict[str, Collected]:
+        """The parts that the next rollout starts from."""
+        return {name: Collected(part.source, part.memory) for name, part in self.parts.items()}
 
     def drawn(self, trained: Sequence[Group]) -> dict[str, Sequence[Group]]:
         """The groups that the metrics describe, for each part that has any: else those that it trains on."""

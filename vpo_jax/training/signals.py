@@ -12,6 +12,14 @@ from vpo_jax import hosts
 _Item = TypeVar("_Item")
 
 
+def checking(check: Callable[[], None], items: Iterable[_Item]) -> Iterator[_Item]:
+    """Calls `check`, which may raise, before the first item is made and as each one comes."""
+    check()
+    for item in items:
+        check()
+        yield item
+
+
 class Stopped(KeyboardInterrupt):
     """A signal stopped the run, on all its hosts at the same point."""
 
@@ -48,10 +56,7 @@ class StopRequest:
             raise Stopped(f"Stopped and saved after step {self.step}. The same command resumes.", number)
 
     def between(self, items: Iterable[_Item]) -> Iterator[_Item]:
-        self.check()
-        for item in items:
-            self.check()
-            yield item
+        return checking(self.check, items)
 
     def _note(self, number: int, _: object) -> None:
         if self._number and number == signal.SIGINT:
