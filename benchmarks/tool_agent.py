@@ -3,23 +3,26 @@
     python benchmarks/tool_agent.py --out=runs/tool_agent
 
 The chats of the warm start are bare sums, and only half of them use the tool. No word problem is among them. It
-prints the mean ± the standard deviation over the seeds of grpo, on unseen problems, and resumes if it is stopped.
+prints the means and 95% intervals over the seeds of grpo, on unseen problems, and resumes if it is stopped.
 """
 
-import json
 import operator
 import random
 import re
 from pathlib import Path
 
 from absl import app, flags
-from seeds import FLAGS, print_table
 
 import vpo_jax
 from vpo_jax.cli import runtime
+from vpo_jax.evaluation.verdict import Row, Tested, Verdict
+from vpo_jax.store.logs import read_log
 
+flags.DEFINE_string("out", "runs", "the folder of the runs")
+flags.DEFINE_list("seeds", ["0", "1", "2"], "of grpo")
 flags.DEFINE_integer("sft_steps", 16, "of 4 chats")
 flags.DEFINE_integer("steps", 10, "of 3 problems × 6 episodes")
+FLAGS = flags.FLAGS
 METRICS = ("best@1", "tool_calls", "tool_errors")
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 STORIES = [
@@ -81,7 +84,7 @@ def main(_: list[str]) -> None:
         decay_steps=FLAGS.sft_steps,
         out=out / "sft",
     )
-    model, seeds = vpo_jax.train(warm), []
+    model, rows = vpo_jax.train(warm), {"sft": {}, "sft, then grpo": {}}
     for seed in map(int, FLAGS.seeds):
         config = vpo_jax.TrainConfig(
             **shared,
@@ -98,10 +101,9 @@ def main(_: list[str]) -> None:
             eval_temperature=1.0,
             out=out / f"grpo-{seed}",
         )
-        before, after = (vpo_jax.train(config) / "evaluations.jsonl").read_text().splitlines()
-        tested = {"sft": json.loads(before)["metrics"], "sft, then grpo": json.loads(after)["metrics"]}
-        seeds.append({stage: {name: found[name] for name in METRICS} for stage, found in tested.items()})
-    print_table(seeds)
+        for seeds, line in zip(rows.values(), read_log(vpo_jax.train(config) / "evaluations.jsonl"), strict=True):
+            seeds[seed] = Tested(line["metrics"], {})
+    print(Verdict({name: Row(seeds) for name, seeds in rows.items()}, METRICS, "best@1"))
 
 
 if __name__ == "__main__":

@@ -68,7 +68,6 @@ def test_commands_are_valid(page, checkout):
             check_vpo("train", words[1:])
         elif program == "python":
             script = (ROOT / words[0]).read_text()
-            script += (ROOT / "benchmarks/seeds.py").read_text() * ("from seeds import FLAGS" in script)
             assert all(f'("{word[2:].partition("=")[0]}",' in script for word in words[1:]), line
         elif program.startswith("launch/"):
             assert words[0] == "--print" and subprocess.check_output([program, *words])

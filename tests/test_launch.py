@@ -101,6 +101,15 @@ def test_srun_gets_the_jobs_cpus_and_one_compilation_cache():
     assert f"JAX_COMPILATION_CACHE_DIR={Path.cwd()}/runs/.compiled" in inner
 
 
+def test_a_sweep_is_an_array_and_a_job_that_waits_for_it(monkeypatch):
+    monkeypatch.setenv("VPO_PYTHON", sys.executable)
+    words = ["sweep", "--task=maze", "--vary=method=grpo,vpo", AWKWARD]
+    array, last = map(shlex.split, output(LAUNCH / "slurm.sh", "--print", 1, 8, *words).splitlines())
+    assert "--array=1-6" in array and "--dependency=afterany:ARRAY_ID" in last
+    assert array[-1] == f"{last[-1]} --only=$SLURM_ARRAY_TASK_ID"
+    assert shlex.split(last[-1])[-5:] == ["sweep", "--distributed", *words[1:]]
+
+
 @pytest.mark.parametrize("flag", [["--checkpoint_dir=gs://b/run"], ["--checkpoint_dir", "gs://b/run/"]])
 def test_a_pod_keeps_compiled_programs_beside_its_checkpoints_and_runs_other_commands(flag):
     assert "JAX_COMPILATION_CACHE_DIR=gs://b/run.compiled" in launched("tpu_pod.sh", "slice", "zone-a", *flag)[1]

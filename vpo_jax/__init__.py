@@ -45,6 +45,7 @@ if TYPE_CHECKING:  # Editors and type checkers read the names here, and so does 
     )
     from vpo_jax.tasks.live import LiveEnvironment as LiveEnvironment
     from vpo_jax.tasks.registry import task_class as task_class
+    from vpo_jax.training.sweep import sweep as sweep
     from vpo_jax.training.train import train as train
     from vpo_jax.training.trainer import Trainer as Trainer
     from vpo_jax.types import (
@@ -53,6 +54,7 @@ if TYPE_CHECKING:  # Editors and type checkers read the names here, and so does 
         Candidate as Candidate,
         Episode as Episode,
         Group as Group,
+        Head as Head,
         Problem as Problem,
         Prompting as Prompting,
         Record as Record,

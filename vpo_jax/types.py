@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
@@ -222,6 +222,7 @@ class Rewards(NamedTuple):
     signals: dict[str, jax.Array]  # [B, G, T] each; an environment's are oracle, violations, credits and progress
     step: jax.Array  # [] from 1, for schedules
     max_new_tokens: jax.Array  # [] the token limit of a reply
+    predictions: jax.Array | None = None  # [B, G, L] if the method has a `Head`: its output before each sampled token
 
 
 class Advantages(NamedTuple):
@@ -235,6 +236,19 @@ class Advantages(NamedTuple):
     answers: jax.Array | np.ndarray | None = None  # [B, G, M]
     tokens: jax.Array | np.ndarray | None = None  # [B, G, L] an episode's sampled tokens, over all its turns, in order
     metrics: Mapping[str, Value] | None = None  # numbers for the step's line of metrics.jsonl
+    targets: jax.Array | np.ndarray | None = None  # [B, G, L] what the method's `Head` should have predicted
+
+
+class Head(NamedTuple):
+    """A learned part of a method, such as a critic. It reads the policy's last hidden state before each token.
+
+    Its weights are trained, sharded and checkpointed with the policy's, and are no part of an export. Its loss
+    reaches the policy too, unless `predict` stops the gradient. Keyword-only arguments are options of the method.
+    """
+
+    init: Callable[..., Mapping[str, jax.Array]]  # (key, width) → its weights by name
+    predict: Callable[..., jax.Array]  # (weights, hidden [..., width]) → [...]
+    loss: Callable[..., jax.Array]  # (predictions, targets) → a value for each token
 
 
 class Tokens(NamedTuple):

@@ -79,3 +79,14 @@ def test_bad_arguments_are_refused():
         kernels.loss_weights(MASK, average="sum")
     with pytest.raises(AssertionError, match="broadcastable"):
         kernels.policy_loss(NEW, OLD, np.ones(5))
+
+
+def test_cispo_equals_the_papers_objective_under_torchs_gradient():
+    torch = pytest.importorskip("torch")
+    new, old, advantages, mask = map(torch.tensor, (NEW, OLD, ADVANTAGES, MASK))
+    wanted = -torch.exp(new.requires_grad_() - old).clamp(max=1.5).detach() * advantages * new * mask
+    wanted.sum().backward()
+    arrays = np.where(MASK, [NEW, OLD, ADVANTAGES], np.nan)
+    value, gradient = with_gradient(kernels.cispo_loss, *arrays, mask=MASK, clip_high=0.5)
+    np.testing.assert_allclose([value, gradient], [wanted.detach(), new.grad], atol=1e-5)
+    assert (np.exp(NEW - OLD)[MASK] > 1.5).any() and gradient[MASK].all()

@@ -30,6 +30,8 @@ def every_kernel(rewards):
         kernels.policy_loss(tokens, tokens / 2, scores[:, None], mask=mask),
         kernels.kl_penalty(tokens, tokens / 2, mask=mask),
         kernels.loss_weights(mask),
+        kernels.cispo_loss(tokens, tokens / 2, scores[:, None], mask=mask),
+        kernels.gae(tokens, tokens / 2, mask=mask),
     )
 
 

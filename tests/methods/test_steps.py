@@ -42,6 +42,7 @@ CASES = {
         {"kl_coef": 0.1, "entropy_coef": 0.01, "average": "sequence", "ratio": "sequence"}
         | {"max_new_tokens": 10, "mask_truncated": True},
     ),
+    "grpo, cispo": ("maze", {"loss": "cispo", "clip_high": 0.5}),
     "reves": ("mini_sudoku", {"rebuild_every": 4}),
     "outcome, chains": ("mini_sudoku", {"revisions": 2}),
     "vpr": ("tictactoe", {}),
@@ -57,7 +58,7 @@ OWN_LOSS = {name: {"kl_coef": 0.0} for name in ("sft", "rlvp", "distill")} | {"d
 
 
 def test_every_method_has_a_case():
-    assert {case.partition(",")[0] for case in CASES} == set(METHODS)
+    assert {case.partition(",")[0] for case in CASES} == set(METHODS) - {"ppo"}  # It has test_ppo.py.
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -188,10 +189,12 @@ def plain_update(policy, start, teacher, groups, advantages, *, kl_coef, average
     } | ({"kl": np.sum(weights * kl)} if kl_coef else {})
 
 
-def clipped(logprobs, old, advantages, mask, *, clip_high, ratio, **_):
+def clipped(logprobs, old, advantages, mask, *, clip_high, ratio, loss=None, **_):
     """PPO's term with a dual clip of 3, and its derivative by each log-prob."""
     log_ratio = np.where(mask, logprobs - old, 0)
     ratios = np.exp(log_ratio.mean(-1, where=mask, keepdims=True) if ratio == "sequence" else log_ratio)
+    if loss == "cispo":
+        return (slopes := -ratios.clip(max=1 + clip_high) * advantages) * logprobs, slopes
     term = np.minimum(ratios * advantages, ratios.clip(0.8, 1 + clip_high) * advantages)
     term = np.where(advantages < 0, np.maximum(term, 3 * advantages), term)
     return -term, np.where(term == ratios * advantages, -term, 0)

@@ -14,6 +14,7 @@ from vpo_jax.cli.runtime import Hosts
 from vpo_jax.config.evaluation import CheckConfig, EvalConfig, SearchConfig, ServeConfig
 from vpo_jax.config.fields import Checked, CheckpointStep, Count, Dtype, Options, Seed
 from vpo_jax.config.settings import TrainConfig
+from vpo_jax.config.sweep import SweepConfig
 from vpo_jax.errors import UserError
 
 
@@ -23,6 +24,7 @@ class Command:
     flags: tuple[type, ...]
     run: Callable[..., None]  # takes an instance of each of `flags`
     arguments: str = ""  # what else it takes, as shown in its help
+    echoes: bool = False  # it is also given its own words
 
 
 def _need(flags: object, *names: str) -> None:
@@ -53,6 +55,25 @@ def _train(config: TrainConfig, dry: _DryRun, hosts: Hosts) -> None:
         print(dry_run(config, dry.topology))
     else:
         vpo_jax.train(config)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Jobs(Checked):
+    """Flags.
+
+    Sweep:
+      print: Run nothing, and print a command for each run. Once those have ended, the sweep itself only tests.
+      only: Train and validate only the run of this number, from 1.
+    """
+
+    print: bool = False
+    only: Count | None = None
+
+
+def _sweep(own: SweepConfig, jobs: _Jobs, config: TrainConfig, hosts: Hosts, *words: str) -> None:
+    from vpo_jax.cli.sweep import run_sweep
+
+    run_sweep(own, config, hosts, only=jobs.only, printing=words if jobs.print else None)
 
 
 def _eval(config: EvalConfig, hosts: Hosts) -> None:
@@ -189,7 +210,8 @@ class _Study:
         queries_rates courier vpr rlvp rlvp_ablations reves revision vprm
       task: For vpr, one of sudoku, minesweeper and tictactoe. For rlvp, fileops or csops.
       seed: The seed of the warm start, the training and the evaluation.
-      out: The folder for report.html and results.json. The default is runs/NAME-SEED.
+      seeds: With more than 1, that many seeds go into OUT/seed-N, and the results have intervals over them.
+      out: The folder for report.html and results.json. The default is runs/NAME-SEED, or runs/NAME for several seeds.
       scale: Multiplies the steps and the test problems. 0.05 makes a quick check.
       data: For a study on a real model, the file of questions, which it splits for training, validation and the test.
       eval_data: For such a study, other questions to test on, in place of that share.
@@ -199,6 +221,7 @@ class _Study:
     name: str = "maze"
     task: str | None = None
     seed: int = 0
+    seeds: int = 1
     out: str = ""
     scale: float = 1.0
     data: str | None = None
@@ -208,10 +231,10 @@ class _Study:
 
 def _study(flags: _Study) -> None:
     runtime.start()
-    from vpo_jax.zoo.studies.run import format_results
+    from vpo_jax.zoo.studies.run import study_verdict
 
-    out = flags.out or f"runs/{flags.name}-{flags.seed}"
-    print(format_results(vpo_jax.run_study(**vars(dataclasses.replace(flags, out=out)))))
+    out = flags.out or f"runs/{flags.name}" + f"-{flags.seed}" * (flags.seeds == 1)
+    print(study_verdict(**vars(dataclasses.replace(flags, out=out))))
     print(f"Wrote {out}/report.html", file=sys.stderr)
 
 
@@ -277,6 +300,12 @@ def _check(config: CheckConfig, hosts: Hosts) -> None:
 
 COMMANDS = {
     "train": Command("Train a policy. The same command again resumes.", (TrainConfig, _DryRun, Hosts), _train),
+    "sweep": Command(
+        "Compare methods over settings and seeds, with error bars.",
+        (SweepConfig, _Jobs, TrainConfig, Hosts),
+        _sweep,
+        echoes=True,
+    ),
     "eval": Command("Measure best@k, pass@k and diversity of a run or a model.", (EvalConfig, Hosts), _eval),
     "diagnose": Command("Say whether a task's rewards give VPO anything to use.", (_Diagnose, EvalConfig), _diagnose),
     "search": Command("Search at test time, and report success against budget.", (SearchConfig, Hosts), _search),

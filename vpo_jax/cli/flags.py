@@ -1,6 +1,7 @@
 """absl flags, made from the fields of a frozen config. Each command has its own set, and no other library's."""
 
 import difflib
+import functools
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from vpo_jax.config.fields import Kind, defaults_of, help_of, kinds_of
 from vpo_jax.config.options import options_in
 from vpo_jax.config.settings import PartConfig, TrainConfig, flag_of
 from vpo_jax.errors import UserError, check_choice
-from vpo_jax.types import Value
+from vpo_jax.types import Json, Value
 
 
 class Flag(NamedTuple):
@@ -25,6 +26,7 @@ class Flag(NamedTuple):
     help: str
 
 
+@functools.cache
 def flags_of(config: type) -> dict[str, Flag]:
     """A config's fields. Training also has a flag for each option of a built-in method."""
     defaults, kinds = defaults_of(config), kinds_of(config)
@@ -43,9 +45,17 @@ def flags_of(config: type) -> dict[str, Flag]:
 
 def parse(command: str, configs: Sequence[type], argv: Sequence[str]) -> tuple[list[Value], list[str]]:
     """An instance of each dataclass, and the arguments that are no flags."""
-    values, known = flags.FlagValues(), [flags_of(config) for config in configs]
-    for name, flag in (item for own in known for item in own.items()):
-        if bool in flag.kind.members:
+    given, rest = read(command, configs, argv)
+    return [config(**{x: given[x] for x in flags_of(config) if x in given}) for config in configs], rest
+
+
+def read(command: str, configs: Sequence[type], argv: Sequence[str]) -> tuple[Json, list[str]]:
+    """The values of the flags that are given, and the other arguments."""
+    values = flags.FlagValues()
+    for name, flag in (item for config in configs for item in flags_of(config).items()):
+        if name == "vary":  # Its texts are flags themselves, which the command reads.
+            flags.DEFINE_multi_string(name, None, "", flag_values=values)
+        elif bool in flag.kind.members:
             flags.DEFINE_bool(name, None, "", flag_values=values)
         else:
             flags.DEFINE(_Parser(name, flag.kind), name, None, "", flag_values=values)
@@ -63,9 +73,7 @@ def parse(command: str, configs: Sequence[type], argv: Sequence[str]) -> tuple[l
     given = {name: values[name].value for name in values if values[name].present}
     if of_parts and not given.get("mixture"):
         given["mixture"] = {part: {x: given[flag_of(part, x)] for x in names} for part, names in of_parts.items()}
-    return [
-        config(**{x: given[x] for x in own if x in given}) for config, own in zip(configs, known, strict=True)
-    ], rest
+    return {name: value for name, value in given.items() if "." not in name}, rest
 
 
 def _define_parts(command: str, values: flags.FlagValues, argv: Sequence[str]) -> dict[str, list[str]]:

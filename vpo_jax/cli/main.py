@@ -77,7 +77,7 @@ def _dispatch(argv: Sequence[str]) -> None:
     configs, arguments = flags.parse(name, command.flags, rest)
     if arguments and not command.arguments:
         raise UserError(f"Unexpected argument {arguments[0]!r}. Write flags as --name=value.")
-    command.run(*configs, *arguments)
+    command.run(*configs, *(rest if command.echoes else arguments))
 
 
 class _AboveTheBar(logging.Handler):

@@ -41,6 +41,7 @@ class EvalSettings(Settings):
       step: Which of the run's checkpoints to take: a step's number, or best. The default is the last.
       split: Which of the task's records to take. With train, a run's are its training records: use it to make a table
         for sft to learn from.
+      fold: Take only the third of those records on which a sweep chooses its settings, or the rest, on which it tests.
       part: Which part of a run's mixture to take. By default, eval and diagnose take each in turn.
 
     Sampling:
@@ -63,6 +64,7 @@ class EvalSettings(Settings):
     run: Location | None = None
     step: CheckpointStep | None = None
     split: Literal["test", "train"] = "test"
+    fold: Literal["validation", "test"] | None = None
     part: str | None = None
     prompts: Count = 100
     temperature: NonNegative | None = None

@@ -79,6 +79,7 @@ class MethodPlan:
     method: str
     method_options: Json
     group_size: int
+    curriculum: str
     revisions: int
     table: str | None
     table_weights: Json | None

@@ -123,17 +123,19 @@ class TrainConfig(Settings):
     Sampling:
       prompts_per_step: How many problems a step takes. The default is 128, or 16 for the tiny policy.
       group_size: How many episodes are sampled on each problem.
+      curriculum: How problems are drawn. From the second epoch, informative favours those that gave a gradient.
       temperature: The sampler's temperature, which also enters all log-probs.
       revisions: How often a wrong answer is tried again with feedback. The default is 8 for reves, and otherwise 0.
       staleness: Sample and score this many steps ahead of the update, with weights that are as many steps old.
 
     Loss:
-      loss: Your own loss, as path/to/file.py:name. It replaces the clipped loss, with its KL and entropy terms.
-      loss_options: That loss's options, as in power=2.
+      loss: cispo takes the place of PPO's clipped term. Your own loss, as path/to/file.py:name, also replaces the KL
+        and entropy terms.
+      loss_options: Your own loss's options, as in power=2.
       kl_coef: The weight of the KL penalty to the starting policy. The default is 0.001, or 0 for the tiny policy, sft,
         dapo and rlvp.
       clip_low: The probability ratio is clipped below 1 - clip_low.
-      clip_high: The ratio is clipped above 1 + clip_high. The default is 0.2, or 0.28 for dapo.
+      clip_high: The ratio is clipped above 1 + clip_high. The default is 0.2, or 0.28 for dapo, or else 4 under cispo.
       dual_clip: The ratio's cap where the advantage is negative. 0 turns it off.
       ratio: Whether each token has its own ratio, or shares its sequence's, as in GSPO.
       entropy_coef: The weight of the entropy bonus.
@@ -209,6 +211,7 @@ class TrainConfig(Settings):
 
     prompts_per_step: Count | None = None
     group_size: Count = 8
+    curriculum: Literal["uniform", "informative"] = "uniform"
     temperature: NonNegative = 1.0
     revisions: Whole | None = None
     staleness: Whole = 0

@@ -47,7 +47,7 @@ def find_pairs(results: Mapping[str, Results], prompt_ids: _PromptIds) -> tuple[
         if obstacle := obstacles[names[0]]:
             notes.append(f"{name} is not paired with {names[0]}: {obstacle}.")
         baseline = next((other for other, obstacle in obstacles.items() if not obstacle), None)
-        if changes := _changes(own, other := results[baseline or names[0]]):
+        if changes := unlike(own, other := results[baseline or names[0]]):
             notes.append(f"{name} was not measured as {baseline or names[0]} was: {'; '.join(changes)}.")
         if baseline is None:
             continue
@@ -78,13 +78,13 @@ def solved_difference(search: Results, baseline: Results, prompts: Mapping[str, 
     return Estimates(*average(gains, seed=0))
 
 
-def _changes(own: Results, other: Results) -> list[str]:
+def unlike(own: Results, other: Results, but: str = "search") -> list[str]:
     """A phrase for each setting of the measurement that both state, with another value."""
     mine, theirs = ((x.source or {}) | x.label for x in (own, other))
     return [
         f"{_CHECKSUMS[name]} differs" if name in _CHECKSUMS else f"{name} is {mine[name]!r} against {theirs[name]!r}"
         for name in MEASURE
-        if name in mine and name != "search" and differences(theirs, {name: mine[name]})
+        if name in mine and name != but and differences(theirs, {name: mine[name]})
     ]
 
 

@@ -1,5 +1,6 @@
 """Metrics as curves with a band: over k, over evaluations, and over training steps."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -64,6 +65,16 @@ def over_steps(history: History, metric: str) -> Curve:
     centres = np.unique(np.linspace(0, len(steps) - 1, _BAND_POINTS).round().astype(int))
     low, high = np.transpose([np.quantile(values[max(i - reach, 0) : i + reach + 1], (0.1, 0.9)) for i in centres])
     return Curve(steps, mean, np.interp(steps, steps[centres], low), np.interp(steps, steps[centres], high))
+
+
+def over_runs(histories: Sequence[History], metric: str) -> Curve:
+    """The mean of several runs' lines at the steps that all have, with their range as its band."""
+    curves = [over_steps(history, metric) for history in histories]
+    if len(curves) == 1:
+        return curves[0]
+    steps = functools.reduce(np.intersect1d, (curve.x for curve in curves))
+    lines = np.array([curve.y[np.isin(curve.x, steps)] for curve in curves])
+    return Curve(steps, lines.mean(0), lines.min(0), lines.max(0))
 
 
 def step_panels(histories: Mapping[str, History], metrics: Sequence[str]) -> list[Panel]:

@@ -37,8 +37,14 @@ def evaluate(config: EvalConfig) -> Evaluation:
     parts = measure_parts(plans, config.pool)
     if not shares:
         return parts[""]
-    rows = [dataclasses.replace(x, prompt_id=f"{name}/{x.prompt_id}") for name in parts for x in parts[name].candidates]
-    return Evaluation(**vars(combine(parts, shares)), candidates=rows)
+    return Evaluation(**vars(combine(parts, shares)), candidates=joined({x: parts[x].candidates for x in parts}))
+
+
+def joined(parts: Mapping[str, Sequence[CandidateRow]]) -> list[CandidateRow]:
+    """The tables of a mixture as one, in which each prompt id starts with its part's name."""
+    return [
+        dataclasses.replace(x, prompt_id=f"{name}/{x.prompt_id}") if name else x for name in parts for x in parts[name]
+    ]
 
 
 def measure_parts(plans: Mapping[str, EvalPlan], pool: int) -> dict[str, Evaluation]:

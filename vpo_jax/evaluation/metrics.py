@@ -80,6 +80,15 @@ def summarize(
     return Summary(found.metrics, found.intervals, len(pools), (min(sizes), max(sizes)), replies=replies)
 
 
+def measure_prompts(
+    rows: Sequence[CandidateRow], ks: Sequence[int], seed: int
+) -> tuple[Estimates, list[dict[str, float]]]:
+    """The means at those of these k that a pool reaches, and each prompt's own metrics."""
+    pools = _pools(rows)
+    measured = _measure(pools, sorted({1, *(k for k in ks if k <= max(map(len, pools)))}), seed, _RESAMPLES)
+    return _estimate(measured, seed, _RESAMPLES), measured.prompts
+
+
 def paired_differences(rows: Sequence[CandidateRow], baseline: Sequence[CandidateRow], seed: int = 0) -> Estimates:
     """Each metric of `rows` less that of `baseline`, on the prompts that both have, up to the k that both reach.
 

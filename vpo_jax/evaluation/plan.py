@@ -17,7 +17,7 @@ from vpo_jax.config.settings import Data, flag_of
 from vpo_jax.credentials import restore, without_secrets
 from vpo_jax.data.held_out import is_training_data
 from vpo_jax.errors import UserError, naming
-from vpo_jax.evaluation.pools import TestSet
+from vpo_jax.evaluation.pools import TestSet, in_fold
 from vpo_jax.evaluation.saving import check_folder
 from vpo_jax.files import differences, require_same, writing
 from vpo_jax.model import machine
@@ -123,6 +123,8 @@ class EvalPlan:
         label = _label(task_spec(config.task), named, config.task_options, temperature)
         label |= {"split": "train"} if config.split == "train" else {}
         among = select(task, records, label)
+        if config.fold:
+            among, label["fold"] = in_fold(records, among, config.fold), config.fold
         model: LocalModel | Endpoint
         if config.endpoint is None:
             model = LocalModel.of(source := source or ModelSource.find(name, config.step), config)

@@ -56,6 +56,15 @@ class TestSet:
         return kept
 
 
+def in_fold(records: Sequence[Record], among: Sequence[int], fold: str) -> list[int]:
+    """A record's content decides, so its copies stay together, and it keeps its fold when others are added."""
+    folds = "validation", "test", "test"
+    found = [i for i in among or range(len(records)) if folds[int(problem_checksum(records[i]), 16) % 3] == fold]
+    if not found:
+        raise UserError(f"None of the {len(records)} unseen records falls into the {fold} fold. Give 30 or more.")
+    return found
+
+
 def sample_candidates(
     collector: Collector,
     problems: Sequence[Problem],

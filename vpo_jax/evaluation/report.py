@@ -1,11 +1,12 @@
 """One page that compares runs."""
 
 import collections
+import dataclasses
 import itertools
 import json
 import os
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,15 +22,18 @@ from vpo_jax.evaluation.page import Block, Excerpt, Notice, Picture, Table, chec
 from vpo_jax.evaluation.replies import HEADINGS, SHARES
 from vpo_jax.evaluation.runs import MEASURE, Results, Run, read_runs
 from vpo_jax.evaluation.sections import (
+    FAMILIES,
     PAIRED,
     best_at_k_panels,
     cell,
     curve_blocks,
+    families_of,
     k_panel,
     metric_names,
     metrics_table,
     union,
 )
+from vpo_jax.evaluation.seeds import group_seeds, seed_sections, without_seed
 from vpo_jax.evaluation.transcript import Passages, transcript
 from vpo_jax.store.migrations import counted_signals
 from vpo_jax.types import Record
@@ -42,14 +46,6 @@ _TRAINING_GROUPS = {  # by the prefix of a metric's name
     "reward": "Each reward dimension in training.",
     "solved": "The share of right answers to each kind of prompt.",
 }
-_BEST = {
-    "best": "The expected best score among k of a prompt's candidates, as a mean over prompts.",
-    "weighted_best": "The expected best among k when the objectives get random weights, as a mean over weights and "
-    "prompts. It is high where a pool holds a good answer for each way of weighing them.",
-    "ordered_best": "The expected best among k for a search that takes whole replies, each in the order of writing.",
-    "ordered_weighted_best": "The same search, when the objectives get random weights.",
-    "recall": "The share of the wanted documents that k queries find, taken as whole replies in the order of writing.",
-}
 _LARGEST_K = "at the largest k"
 
 
@@ -57,6 +53,7 @@ def write_report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[
     """Writes the page to `out`. A run is the folder of a training run, an evaluation or a search.
 
     Name the baseline first: each run is compared with the first one that was evaluated on the same problems.
+    Runs that differ only in their seed become one method, with intervals over the seeds.
     """
     if Path(out).suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report is one HTML file, but --out is {out}. Pass a name such as --out=report.html.")
@@ -87,6 +84,19 @@ def write_report(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[
         "Evaluations during training": _progress({name: run for name, run in others.items() if run.trained}, styles),
         "Sample completions": _samples(tasks),
     }
+    if len(groups := group_seeds(named)) < len(named):
+        first = {name: next(iter(group.values())) for name, group in groups.items()}
+        seeds = {name: ", ".join(map(str, group)) for name, group in groups.items()}
+        shown = {
+            name: dataclasses.replace(run, settings=without_seed(run.settings) | {"seed": seeds[name]})
+            for name, run in first.items()
+            if not run.part
+        }
+        sections = {
+            "Settings": itertools.chain(_settings(shown), _missing_tables(tasks)),
+            **{heading: iter(blocks) for heading, blocks in seed_sections(groups).items()},
+            "Sample completions of the first seed": _samples({x: run for x, run in first.items() if not run.parts}),
+        }
     title = f"Run {next(iter(named))}" if len(wholes) == 1 else f"{len(wholes)} runs compared"
     write_page(out, title, [(heading, list(blocks)) for heading, blocks in sections.items()])
 
@@ -147,9 +157,11 @@ def _evaluation(evaluations: Mapping[str, Results], styles: plots.Styles) -> Ite
         name: summarize(x.candidates, ks=curve_ks(x.candidates)) if x.candidates else x
         for name, x in evaluations.items()
     }
-    families = _families(found.values())
+    families = families_of(found.values())
     for family in families:
-        yield from curve_blocks(best_at_k_panels(found, family), styles, f"{_BEST[family]} {PROMPT_BAND}", _LARGEST_K)
+        yield from curve_blocks(
+            best_at_k_panels(found, family), styles, f"{FAMILIES[family]} {PROMPT_BAND}", _LARGEST_K
+        )
     if "weighted_best" not in families:
         yield "Weighted best@k is not drawn, since it adds nothing to best@k here, as when there is one objective."
     table = metrics_table("mean (95% interval)", found, _tabled(found, evaluations))
@@ -162,21 +174,11 @@ def _differences(evaluations: Mapping[str, Results], pairs: Sequence[Pair], styl
     if not pairs:
         return
     found = {pair.label: paired_differences(*pair.tables(evaluations)) for pair in pairs}
-    panels = [k_panel(found, family)._replace(ylabel="difference", zero=True) for family in _families(found.values())]
+    panels = [k_panel(found, family)._replace(ylabel="difference", zero=True) for family in families_of(found.values())]
     yield PAIRED
     caption = f"Above 0, the first of the two runs does better. {PROMPT_BAND}"
     yield from curve_blocks(panels, {pair.label: styles[pair.name] for pair in pairs}, caption, _LARGEST_K)
     yield metrics_table("difference (95% interval)", found, _tabled(found, evaluations), sign=True)
-
-
-def _families(found: Collection[Estimates]) -> list[str]:
-    """Those that the runs have, less the weighted ones if they add nothing."""
-    shown = {name.partition("@")[0] for name in metric_names(found)}
-    gaps = (
-        x.metrics[f"weighted_best@{k}"] - x.metrics.get(f"best@{k}", 0) for x in found for k in x.ks("weighted_best")
-    )
-    weighted = any(abs(gap) > 1e-9 for gap in gaps)
-    return [family for family in _BEST if family in shown and (weighted or "weighted" not in family)]
 
 
 def _tabled(found: Mapping[str, Estimates], evaluations: Mapping[str, Results]) -> list[str]:
@@ -283,7 +285,7 @@ def _progress(runs: Mapping[str, Run], styles: plots.Styles) -> Iterator[Block]:
             )
         return
     points = [found for steps in progress.values() for found in steps.values()]
-    drawn = {*_families(points), "pass", "diversity", "success", "violation_free"}
+    drawn = {*families_of(points), "pass", "diversity", "success", "violation_free"}
     panels = [
         Panel(metric, {name: over_evaluations(steps, metric) for name, steps in progress.items()})
         for metric in metric_names(points)

@@ -22,9 +22,9 @@ from vpo_jax.types import Json, Record
 
 # What results.json says was measured, and how. Earlier releases stored only some of it.
 MEASURE = (
-    *("task", "task_options", "task_code", "data", "data_checksum", "split", "prompts", "pool", "budget", "search"),
+    *("task", "task_options", "task_code", "data", "data_checksum", "split", "fold", "prompts", "pool", "budget"),
     *("seed", "temperature", "top_k", "top_p", "candidates", "goal", "free_form", "closing_tags", "thinking", "dtype"),
-    *("max_new_tokens", "max_prompt_tokens", "max_context_tokens"),
+    *("search", "max_new_tokens", "max_prompt_tokens", "max_context_tokens"),
 )
 _LABEL = "model", "endpoint", *MEASURE, "step"
 

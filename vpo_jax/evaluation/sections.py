@@ -1,7 +1,7 @@
-"""The plots and tables that reports and the pages of studies share."""
+"""The plots and tables that reports and verdicts share."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from vpo_jax.evaluation import plots
 from vpo_jax.evaluation.curves import Panel, drop_constant, over_k
@@ -14,8 +14,17 @@ PAIRED = (
     "that takes several training seeds."
 )
 
+FAMILIES = {
+    "best": "The expected best score among k of a prompt's candidates, as a mean over prompts.",
+    "weighted_best": "The expected best among k when the objectives get random weights, as a mean over weights and "
+    "prompts. It is high where a pool holds a good answer for each way of weighing them.",
+    "ordered_best": "The expected best among k for a search that takes whole replies, each in the order of writing.",
+    "ordered_weighted_best": "The same search, when the objectives get random weights.",
+    "recall": "The share of the wanted documents that k queries find, taken as whole replies in the order of writing.",
+}
+
 _MAX_PANELS = 18
-_DECIMALS = {"tokens@": 1, "tokens_": 0}  # by the start of a metric's name; all others have 3
+_DECIMALS = {"tokens@": 1, "tokens_": 0, "sampled_tokens": 0}  # by the start of a metric's name; all others have 3
 
 
 def curve_blocks(panels: Sequence[Panel], styles: plots.Styles, caption: str, ranking: str = "") -> Iterator[Block]:
@@ -78,3 +87,13 @@ def metric_names(found: Iterable[Estimates]) -> list[str]:
     metrics = [name for name in union(estimates.metrics for estimates in found) if name in shown]
     families = [metric.partition("@")[0] for metric in metrics]
     return sorted(metrics, key=lambda metric: (families.index(metric.partition("@")[0]), len(metric), metric))
+
+
+def families_of(found: Collection[Estimates]) -> list[str]:
+    """Those that the runs have, less the weighted ones if they add nothing."""
+    shown = {name.partition("@")[0] for name in metric_names(found)}
+    gaps = (
+        x.metrics[f"weighted_best@{k}"] - x.metrics.get(f"best@{k}", 0) for x in found for k in x.ks("weighted_best")
+    )
+    weighted = any(abs(gap) > 1e-9 for gap in gaps)
+    return [family for family in FAMILIES if family in shown and (weighted or "weighted" not in family)]

@@ -34,10 +34,7 @@ def policy_loss(
     """
     check_option("ratio", ratio, ("token", "sequence"))
     log_ratio, mask = _log_ratio(logprobs, old_logprobs, mask)
-    advantages = as_float(advantages)
-    chex.assert_is_broadcastable(advantages.shape, mask.shape)
-    advantages = stop_gradient(jnp.where(mask, advantages, 0))
-
+    advantages = _fixed(advantages, mask)
     if ratio == "sequence":
         mean = log_ratio.sum(-1, keepdims=True) / jnp.maximum(mask.sum(-1, keepdims=True), 1)
         log_ratio = stop_gradient(mean) + (log_ratio - stop_gradient(log_ratio))
@@ -46,6 +43,23 @@ def policy_loss(
     high = jnp.log(jnp.where(advantages < 0, jnp.inf if dual_clip is None else dual_clip, 1 + clip_high))
     clipped = jnp.where(log_ratio < low, low, jnp.where(log_ratio > high, high, log_ratio))
     return jnp.where(mask, -advantages * jnp.exp(clipped), 0)
+
+
+def cispo_loss(
+    logprobs: ArrayLike,
+    old_logprobs: ArrayLike,
+    advantages: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    clip_high: float = 4.0,
+) -> jax.Array:
+    """CISPO's term, −min(ρ, 1 + clip_high)·A·log π (arXiv 2506.13585). `[..., L] → [..., L]`.
+
+    The clipped ratio is a weight without a gradient, so a token that has moved far still has one.
+    """
+    log_ratio, mask = _log_ratio(logprobs, old_logprobs, mask)
+    weights = stop_gradient(jnp.exp(jnp.minimum(log_ratio, jnp.log1p(clip_high))))
+    return -weights * _fixed(advantages, mask) * jnp.where(mask, as_float(logprobs), 0)
 
 
 def kl_penalty(logprobs: ArrayLike, reference_logprobs: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
@@ -72,6 +86,12 @@ def loss_weights(mask: ArrayLike, *, average: str = "token", max_length: int | N
     else:
         divisor = sequences * (real.shape[-1] if max_length is None else max_length)
     return real.astype(jnp.float32) / jnp.maximum(divisor, 1)
+
+
+def _fixed(advantages: ArrayLike, mask: jax.Array) -> jax.Array:
+    advantages = as_float(advantages)
+    chex.assert_is_broadcastable(advantages.shape, mask.shape)
+    return stop_gradient(jnp.where(mask, advantages, 0))
 
 
 def _log_ratio(logprobs: ArrayLike, fixed: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array]:

@@ -18,7 +18,7 @@ from vpo_jax.errors import UserError, check_choice
 from vpo_jax.methods.step import Setup, Step
 from vpo_jax.methods.turn_rewards import add_turn_rewards, check_turn_rewards
 from vpo_jax.tasks.base import SingleTurnTask
-from vpo_jax.types import Advantages, Group, Json, Prompting, Record, Rewards, Value
+from vpo_jax.types import Advantages, Group, Head, Json, Prompting, Record, Rewards, Value
 
 _PAPERS = {
     "sft": "sft",
@@ -28,6 +28,7 @@ _PAPERS = {
     "rlvp": "rlvp",
     "reves": "reves",
     "vprm": "vprm",
+    "ppo": "ppo",
     "distill": "distill",
 }
 METHODS = {name: f"vpo_jax.methods.{file}" for file, names in _PAPERS.items() for name in names.split()}
@@ -56,6 +57,7 @@ class Method:
     goal: Literal["deployment", "drawn"] | None = None
     defaults: Options = dataclasses.field(default_factory=dict)
     turn_rewards: bool = False
+    head: Head | None = None
 
     def __post_init__(self) -> None:
         functools.update_wrapper(self, self.estimator, updated=())
@@ -65,7 +67,7 @@ class Method:
 
     @property
     def functions(self) -> list[Callable[..., object]]:
-        return [*(getattr(self, hook) for hook in _HOOKS), *[add_turn_rewards] * self.turn_rewards]
+        return [*(getattr(self, hook) for hook in _HOOKS), *(self.head or ()), *[add_turn_rewards] * self.turn_rewards]
 
     @property
     def options(self) -> dict[str, Option]:
@@ -102,13 +104,14 @@ class Method:
             check_turn_rewards(setup, **(added := own_options(add_turn_rewards, options)))
             plain = hooks["estimator"]
             hooks["estimator"] = lambda key, rewards: add_turn_rewards(plain(key, rewards), rewards, **added)
-        return dataclasses.replace(self, **hooks)
+        head = self.head and Head._make(_given(function, options) for function in self.head)
+        return dataclasses.replace(self, **hooks, head=head)
 
     def _check_run(self, setup: Setup) -> None:
         name, task = setup.method, setup.task
         if setup.teacher and self.supervised:
             raise UserError(f"A teacher scores the student's own samples, and {name} has none. Use --method=distill.")
-        if setup.group_size < 2 and not (self.supervised or setup.teacher):
+        if setup.group_size < 2 and not (self.supervised or self.head or setup.teacher):
             raise UserError(
                 f"group_size is 1, but {name} compares a prompt's rollouts with each other, so a group of one has no "
                 "gradient. Use --group_size=8, or at least 2."
@@ -132,6 +135,7 @@ class _Arguments(TypedDict, total=False):
     goal: Literal["deployment", "drawn"] | None
     defaults: Options
     turn_rewards: bool
+    head: Head | None
 
 
 _HOOKS = {
@@ -169,6 +173,7 @@ def method(
       defaults: its own values for those fields of `TrainConfig` whose default is None, such as `kl_coef` or `loss`.
       turn_rewards: it also takes the options `path_penalty`, `path_bonus`, `shaping_steps` and `oracle_weight`, which
         add an environment's rules and oracle to its advantages.
+      head: a `Head` that learns with the policy. The estimator reads `rewards.predictions`, and returns its `targets`.
     """
     for name in arguments:
         check_choice("argument of vpo_jax.method:", name, list(_Arguments.__annotations__))
@@ -181,6 +186,8 @@ def method(
             inspect.signature(getattr(made, hook)).bind(*names, **options_in([getattr(made, hook)]))
         except TypeError:
             raise UserError(f"A method's {hook} must be a function of ({', '.join(names)}, *, options).") from None
+    if not isinstance(made.head, Head | None):
+        raise UserError(f"A method's head is {made.head!r:.80}. Give a vpo_jax.Head(init, predict, loss).")
     if made.candidates is not None and (not isinstance(made.candidates, int) or made.candidates < 1):
         raise UserError(f"A method's candidates is {made.candidates!r}. Give a whole number, 1 or more.")
     return made

@@ -1,5 +1,6 @@
 """Log-probs of continuations, with each prompt computed once and no work on padding between them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -37,6 +38,15 @@ class Prompts(NamedTuple):
     last: jax.Array  # [B]
 
 
+class Scored(NamedTuple):
+    """Continuations' tokens `[B, G, L]`, with 0 past their ends."""
+
+    logprobs: jax.Array
+    entropy: jax.Array
+    routes: jax.Array | None  # [B, G, L, layers] in a mixture of experts: those by which each token was predicted
+    predictions: jax.Array | None = None
+
+
 def continuation_routes(
     decoder: Decoder,
     prompts: Prompts,
@@ -47,10 +57,10 @@ def continuation_routes(
     softmax: Softmax,
     kept: int | None = None,
     scored: jax.Array | None = None,
-) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """Log-probs and entropies `[B, G, L]` of continuations `[B, G, L]` with `lengths` `[B, G]`; 0 past their ends.
+    predict: Callable[[jax.Array], jax.Array] | None = None,
+) -> Scored:
+    """Scores continuations `[B, G, L]` with `lengths` `[B, G]`. `predict` reads the hidden state before each token.
 
-    A mixture of experts also gives the routes `[B, G, L, layers]` by which each token was predicted.
     A prompt's continuations are laid end to end in `packed` positions, which must hold them all.
     With `kept`, the continuations of all prompts on an `fsdp` shard share that many positions, except in attention.
     The log-probs are those of the tokens `scored`, if these are given: the continuations are then only their context.
@@ -76,25 +86,29 @@ def continuation_routes(
     def recur(signals: linear_attention.Signals, filters: linear_attention.Filters, _: None) -> tuple[jax.Array, None]:
         return linear_attention.packed(decoder.spec, prompts.lengths, offsets, signals, filters), None
 
+    def heads(hidden: jax.Array, targets: jax.Array) -> list[jax.Array]:
+        predictions = [predict(hidden.astype(jnp.float32))] if predict else []
+        return [*_chunked_head(decoder, hidden, targets, softmax), *predictions]
+
     in_chat = [jnp.broadcast_to(jnp.arange(split), (rows, split)), prompts.lengths[:, None] + offsets]
     row, mixers = (jnp.hstack([prompts.tokens, inputs]), jnp.hstack(in_chat)), Mixers(attend, recur)
     if kept is None:
         hidden, _, routes = decoder(*row, mixers)
-        results = _chunked_head(decoder, hidden[:, split:], targets, softmax)
+        results = heads(hidden[:, split:], targets)
     else:
         own = Unpadding.of(owner < group, decoder.spec.mesh.shape["fsdp"], kept)
         whole = own.after(split)
         hidden, _, routes = decoder(whole.unpad(row[0]), whole.unpad(row[1]), whole.around(mixers))
-        results = [own.pad(x) for x in _chunked_head(decoder, hidden[:, -kept:], own.unpad(targets), softmax)]
+        results = [own.pad(x) for x in heads(hidden[:, -kept:], own.unpad(targets))]
         routes = None if routes is None else whole.pad(routes)
     source = ((ends - lengths)[..., None] + jnp.arange(longest)).reshape(rows, -1)
     valid = jnp.arange(longest) < lengths[..., None]
-    logprobs, entropies = (
+    logprobs, entropies, *predictions = (
         jnp.where(valid, jnp.take_along_axis(x, source, 1, mode="clip").reshape(tokens.shape), 0) for x in results
     )
     if routes is not None:
         routes = jnp.take_along_axis(routes[:, split:], source[..., None], 1, mode="clip").reshape(*tokens.shape, -1)
-    return logprobs, entropies, routes
+    return Scored(logprobs, entropies, routes, *predictions)
 
 
 def _chunked_head(decoder: Decoder, hidden: jax.Array, targets: jax.Array, softmax: Softmax) -> list[jax.Array]:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -26,8 +26,8 @@ class PromptSource(Protocol):
     def pose(self, index: int, prompting: Prompting) -> Problem | None:
         """A record out of its turn. None if its prompt is too long."""
 
-    def observe(self, groups: Sequence[Group]) -> None:
-        """Is shown the scored episodes on its problems."""
+    def observe(self, groups: Sequence[Group], informative: Callable[[], Collection[int]]) -> None:
+        """Is shown a step's scored episodes. `informative` finds the records whose groups give a gradient."""
 
 
 class Epochs:
@@ -78,13 +78,19 @@ class Epochs:
         self.dropped += not fits
         return problem if fits else None
 
-    def observe(self, groups: Sequence[Group]) -> None:
+    def observe(self, groups: Sequence[Group], informative: Callable[[], Collection[int]]) -> None:
         """The order does not depend on rewards."""
 
+    def _skips(self, index: int, epoch: int) -> bool:
+        return False
+
     def _next(self) -> Problem:
-        epoch, position = divmod(self.state["position"], len(self._records))
-        self.state = self.state | {"position": self.state["position"] + 1}
-        record = self._records[index := int(_shuffle(self._seed, epoch, len(self._records))[position])]
+        while True:
+            epoch, position = divmod(self.state["position"], len(self._records))
+            self.state = self.state | {"position": self.state["position"] + 1}
+            if not self._skips(index := int(_shuffle(self._seed, epoch, len(self._records))[position]), epoch):
+                break
+        record = self._records[index]
         return pose(self._task, self._chat, index, record, self._prompting(record, (self._seed, epoch, position, 1)))
 
 

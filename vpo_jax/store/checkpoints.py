@@ -28,8 +28,9 @@ class CheckpointError(OSError):
 class Checkpoints:
     """The last `keep` checkpoints, the best one and those in `kept`, in a folder or under a bucket URL.
 
-    Without `keep`, they are only read. Each holds the array trees "params" and "optimizer", and "progress",
-    which is JSON. A step is saved before it is evaluated, so what that adds to the progress is a file beside them.
+    Without `keep`, they are only read. Each holds the array trees "params", "optimizer" and any "head", and
+    "progress", which is JSON. A step is saved before it is evaluated, so what that adds to the progress is a file
+    beside them.
     """
 
     def __init__(self, location: str, *, keep: int | None = None) -> None:

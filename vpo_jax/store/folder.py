@@ -257,6 +257,12 @@ class RunFolder:
             self.checkpoints.remove_copies()
 
 
+def check_unused(folder: Path) -> None:
+    """Refuses a folder that holds no run, but files that one would write."""
+    if folder.exists() and read_description(folder) is None:
+        claim(folder, "run", None, _OWN_NAMES)
+
+
 def _owner(description: Record) -> Json:
     out = description["config"]["out"]
     return {"id": description["id"], "out": out, "folder": str(Path(out).expanduser().resolve())}

@@ -38,7 +38,7 @@ _READ_BY = {
 _ADDED: Json = {
     **dict.fromkeys(["loss", "optimizer", "mixture", "table", "table_weights", "teacher"]),
     **{"importance_cap": 0.0, "free_form": True, "teacher_coef": 1.0, "table_front": False, "loss_options": {}},
-    **{"closing_tags": True, "staleness": 0, "sampler_devices": 0, "quantize": None},
+    **{"closing_tags": True, "staleness": 0, "sampler_devices": 0, "quantize": None, "curriculum": "uniform"},
 }
 # Episodes with exactly these rewards were stored before tables had a `signals` column. All but the first are signals.
 _EPISODE_REWARDS = "success", "oracle", "violations", "credits", "progress"

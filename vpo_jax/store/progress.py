@@ -3,12 +3,14 @@
 import base64
 import dataclasses
 import io
+import math
 import pickle
 
 import cloudpickle
 import jax
 
 from vpo_jax import hosts
+from vpo_jax.config.plan import Schedule
 from vpo_jax.errors import UserError
 from vpo_jax.types import Feedback, Json, Problem, Value
 
@@ -26,6 +28,9 @@ class Progress:
     unlogged: Json | None = None  # the step's metrics, until its evaluation has ended
     state: str = ""  # `trainer.state`, as `dump_state` gives it
     waiting: str = ""  # likewise the rollouts that were sampled ahead, by their steps
+
+    def has_reached(self, schedule: Schedule) -> bool:
+        return self.step >= schedule.steps or self.sampled_tokens >= (schedule.token_budget or math.inf)
 
 
 def dump_state(state: dict[str, Value]) -> str:

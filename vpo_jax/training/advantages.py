@@ -10,6 +10,7 @@ import numpy as np
 from vpo_jax.methods.base import Method
 from vpo_jax.methods.step import Setup
 from vpo_jax.rollouts.attempts import attempts_of
+from vpo_jax.sampling.padding import power_of_two
 from vpo_jax.tasks.base import SingleTurnTask, objectives_of
 from vpo_jax.training.credit import arrays_of, as_advantages, check_shapes
 from vpo_jax.training.mixture import positions_of
@@ -85,20 +86,25 @@ class Estimator:
         self._compiled = {name: _compiled(part.method, part.setup) for name, part in parts.items()}
         self.padded_turns = [most_turns(part.setup) for part in parts.values()]
 
-    def rewards(self, groups: Sequence[Group], step: int) -> Rewards:
+    def rewards(self, groups: Sequence[Group], step: int, predictions: np.ndarray | None = None) -> Rewards:
+        """`predictions` are those of the method's head on these groups."""
         setups = [self._parts[name].setup for name in positions_of(groups, self._parts)]
-        prompts = sum(setup.prompts_per_step for setup in setups)
-        return gather_rewards(groups, dataclasses.replace(max(setups, key=most_turns), prompts_per_step=prompts), step)
+        setup = dataclasses.replace(
+            max(setups, key=most_turns), prompts_per_step=sum(x.prompts_per_step for x in setups)
+        )
+        return _with_predictions(gather_rewards(groups, setup, step), predictions)
 
-    def advantages(self, groups: Sequence[Group], step: int) -> np.ndarray | Advantages:
+    def advantages(
+        self, groups: Sequence[Group], step: int, predictions: np.ndarray | None = None
+    ) -> np.ndarray | Advantages:
         """On the host, with each part's rows in their groups' positions. Masked episodes and padding hold 0."""
         size = len(groups), max((len(group.episodes) for group in groups), default=0)
         levels: Tree = {}
         metrics, plain = dict[str, Tree](), True
         for name, own in positions_of(groups, self._parts).items():
-            rewards = self.rewards([groups[position] for position in own], step)
+            rewards = self.rewards([groups[i] for i in own], step, None if predictions is None else predictions[own])
             plain &= not isinstance(result := self._compiled[name](rewards), Advantages)
-            for level, values in arrays_of(result := as_advantages(result)).items():
+            for level, values in arrays_of(result := as_advantages(result), targets=True).items():
                 values = np.where(rewards.mask.T, np.asarray(values, np.float32).T, 0).T[: len(own)]
                 whole = levels.get(level, np.zeros((*size, *values.shape[2:]), np.float32))
                 levels[level] = whole = _padded(whole, values.shape)
@@ -108,6 +114,13 @@ class Estimator:
             return Advantages(**levels, metrics=metrics)
         episodes = levels.get("episodes", np.zeros(size, np.float32))
         return np.asarray(levels["turns"] + episodes[..., None] if "turns" in levels else episodes)
+
+    def informative(self, groups: Sequence[Group], step: int) -> list[bool]:
+        """Whether each group gives a gradient. Under a learned baseline all do, so there its rewards must differ."""
+        if any(part.method.head for part in self._parts.values()):
+            return [len({x.rewards.tobytes() for x in group.episodes if not x.unscored}) > 1 for group in groups]
+        arrays = arrays_of(as_advantages(self.advantages(groups, step))).values()
+        return [any(x[b].any() for x in arrays) for b in range(len(groups))]
 
     def check(self) -> None:
         """Traces each estimator on made-up episodes, unless its method collects its own, whose form is not known."""
@@ -120,7 +133,16 @@ class Estimator:
             rewards, signals = np.zeros((setup.candidates, len(names))), dict.fromkeys(task.signals, 0.0)
             episode = Episode((Turn(ids, Reply("", ids, ids, "stop"), rewards, Feedback(()), signals),), "done")
             groups = [Group(problem, (episode,) * setup.group_size)]
-            jax.eval_shape(self._compiled[name], gather_rewards(groups, setup, 1))
+            predictions = np.zeros((1, 1, 1), np.float32) if method.head else None
+            jax.eval_shape(self._compiled[name], _with_predictions(gather_rewards(groups, setup, 1), predictions))
+
+
+def _with_predictions(rewards: Rewards, predictions: np.ndarray | None) -> Rewards:
+    if predictions is None:
+        return rewards
+    length = power_of_two(max(predictions.shape[2], int(rewards.max_new_tokens)))
+    padded: Tree = _padded(predictions[:, : rewards.mask.shape[1]], (*rewards.mask.shape, length))
+    return rewards._replace(predictions=padded)
 
 
 def _compiled(method: Method, setup: Setup) -> Callable[[Rewards], Tree]:

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from vpo_jax import hosts
 from vpo_jax.config.settings import TrainConfig, flag_of
@@ -15,13 +16,14 @@ from vpo_jax.files import differences
 from vpo_jax.model.adapters import add_adapters
 from vpo_jax.model.logprobs import Softmax
 from vpo_jax.model.policy import Policy, fingerprint
+from vpo_jax.rollouts.curriculum import Informative
 from vpo_jax.rollouts.scorer import PoolScorer
 from vpo_jax.rollouts.sources import Epochs
 from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.engine import Engine
 from vpo_jax.store.description import describe, field_of, portable, records_checksum, resolved
 from vpo_jax.store.edits import code_checksums
-from vpo_jax.store.folder import RunFolder
+from vpo_jax.store.folder import RunFolder, check_unused
 from vpo_jax.store.loading import Lesson, ModelSource
 from vpo_jax.store.progress import Progress
 from vpo_jax.store.resume import stored_run, with_stored_settings
@@ -43,7 +45,6 @@ _log = logging.getLogger(__name__)
 class Components:
     run: Run
     actor: Actor
-    estimator: Estimator
     learner: Learner
     progress: Progress
     stack: contextlib.ExitStack  # closes the workers and the folder
@@ -54,36 +55,69 @@ class Components:
 def assemble(run: Run, chat: Chat, policy: Policy) -> Components:
     """For a policy that is already loaded. They read and write no file."""
     with contextlib.ExitStack() as stack:
-        made = _components(
-            run, _actor(run, chat, scorers := _scorers(run, stack)), Estimator(run.parts), policy, None, stack
-        )
+        actor = _actor(run, chat, scorers := _scorers(run, stack), Estimator(run.parts))
+        made = _components(run, actor, policy, None, stack)
         for pool in _started(run, scorers):
             pool.wait_ready()
         return dataclasses.replace(made, stack=stack.pop_all())
 
 
-def open_run(config: TrainConfig) -> Components:
-    """For a config, resumed from its folder if that holds the run. What is quick to check comes first."""
+class Checked(NamedTuple):
+    """A run, as far as it can be known before a weight is read or a file is written."""
+
+    config: TrainConfig  # with the settings of the run that it resumes
+    run: Run
+    source: ModelSource
+    teacher: ModelSource | None
+    estimator: Estimator
+    description: Json
+
+    @property
+    def lessons(self) -> dict[str, Lesson]:
+        return {name: Lesson(x.setup.task, x.setup.records, x.setup.candidates) for name, x in self.run.parts.items()}
+
+
+def check_run(config: TrainConfig) -> Checked:
     if stored := stored_run(config):
         config = with_stored_settings(config, stored)
-    else:
-        warn_of_unread(config)
     tasks, source = open_tasks(config), ModelSource.find(config.model)
     run = plan_run(config, tasks, source.architecture)
-    plan, estimator, teacher = run.plan, Estimator(run.parts), find_teacher(run)
+    teacher, estimator = find_teacher(run), Estimator(run.parts)
     estimator.check()
-    description = _describe(run, config)
+    return Checked(config, run, source, teacher, estimator, _describe(run, config))
+
+
+def has_finished(config: TrainConfig) -> bool:
+    """Whether the config's folder holds its whole run. It refuses a folder that training would refuse.
+
+    Only the weights can tell whether a model at another place is the same, so that is left to training.
+    """
+    if not (stored := stored_run(config)):
+        hosts.on_first_host(lambda: check_unused(Path(config.out or "").expanduser()))
+        return False
+    config, run, *_, description = check_run(config)
+    with contextlib.ExitStack() as stack:
+        progress = RunFolder(description, config, stack).progress
+    same = all(stored["config"][role] == description["config"][role] for role in ("model", "teacher"))
+    return same and progress is not None and not progress.unlogged and progress.has_reached(run.plan.schedule)
+
+
+def open_run(config: TrainConfig) -> Components:
+    """For a config, resumed from its folder if that holds the run. What is quick to check comes first."""
+    if not stored_run(config):
+        warn_of_unread(config)
+    config, run, source, teacher, estimator, description = checked = check_run(config)
+    plan = run.plan
     if (out := plan.output.out) and plan.schedule.eval_every:
         hosts.on_first_host(lambda: [check_folder(Path(out, "eval", name).expanduser()) for name in run.parts])
     with contextlib.ExitStack() as stack:
         folder = RunFolder(description, config, stack) if out else None
-        lessons = {name: Lesson(x.setup.task, x.setup.records, x.setup.candidates) for name, x in run.parts.items()}
         source = (folder and folder.starting("model", source)) or source
-        source = source.made_for(lessons, plan.seed, plan.model.warm_start_steps)
+        source = source.made_for(checked.lessons, plan.seed, plan.model.warm_start_steps)
         chat = Chat.load(source.folder, thinking=plan.model.thinking)
         if teacher:
             _check_tokenizers(teacher := (folder and folder.starting("teacher", teacher)) or teacher, chat)
-        actor = _actor(run, chat, scorers := _scorers(run, stack, source))
+        actor = _actor(run, chat, scorers := _scorers(run, stack, source), estimator)
         evaluator = None
         if plan.schedule.eval_every:
             evaluator = Evaluator(plan, actor, folder.path if folder else None, description["code"])
@@ -92,7 +126,7 @@ def open_run(config: TrainConfig) -> Components:
         if plan.model.lora_alpha and plan.model.lora_rank:
             policy = add_adapters(policy, plan.model.lora_rank, plan.model.lora_alpha, plan.seed)
         taught_by = _load(run, "teacher", teacher, description, folder) if teacher else None
-        made = _components(run, actor, estimator, policy, taught_by, stack)
+        made = _components(run, actor, policy, taught_by, stack)
         description["base"], description["frozen_rank"] = resolved(source.name), policy.spec.frozen_rank
         description["probes"] = {"loss": run.loss.probe, "optimizer": run.optimizer.probe(made.learner.state["params"])}
         progress = _resume(folder, made.learner, evaluator) if folder and folder.progress else made.progress
@@ -112,9 +146,9 @@ def find_teacher(run: Run) -> ModelSource | None:
     return source
 
 
-def epochs_of(part: Part, chat: Chat) -> Epochs:
+def epochs_of(part: Part, chat: Chat, kind: type[Epochs] = Epochs) -> Epochs:
     setup, limit = part.setup, part.plan.limits.max_prompt_tokens
-    return Epochs(setup.task, chat, setup.records, lambda *own: part.method.prompting(setup, *own), setup.seed, limit)
+    return kind(setup.task, chat, setup.records, lambda *own: part.method.prompting(setup, *own), setup.seed, limit)
 
 
 def _scorers(run: Run, stack: contextlib.ExitStack, source: ModelSource | None = None) -> dict[str, PoolScorer]:
@@ -130,23 +164,32 @@ def _started(run: Run, scorers: Mapping[str, PoolScorer]) -> list[VerifierPool]:
     return [scorer.pool for name, scorer in scorers.items() if not run.parts[name].method.supervised]
 
 
-def _actor(run: Run, chat: Chat, scorers: Mapping[str, PoolScorer]) -> Actor:
+def _actor(run: Run, chat: Chat, scorers: Mapping[str, PoolScorer], estimator: Estimator) -> Actor:
     for name, part in run.parts.items():
         with naming(name, hint_for(name)):
             epochs_of(part, chat).take(1)  # It raises if no prompt fits.
-    sources = {name: epochs_of(part, chat) for name, part in run.parts.items()}
+    kind = Informative if run.plan.method.curriculum == "informative" else Epochs
+    setups = [part.setup for part in run.parts.values()]
+    if kind is Informative and all(x.steps * x.prompts_per_step <= len(x.records) for x in setups):
+        _log.warning("The curriculum acts from the second epoch, which this run does not reach. Give it more --steps.")
+    sources = {name: epochs_of(part, chat, kind) for name, part in run.parts.items()}
     stop = StopRequest(shared=run.mesh.is_multi_process)
-    return Actor(parts=run.parts, chat=chat, sources=sources, scorers=scorers, sampler=Engine, stop=stop)
+    return Actor(
+        parts=run.parts, chat=chat, sources=sources, scorers=scorers, estimator=estimator, sampler=Engine, stop=stop
+    )
 
 
 def _components(
-    run: Run, actor: Actor, estimator: Estimator, policy: Policy, teacher: Policy | None, stack: contextlib.ExitStack
+    run: Run, actor: Actor, policy: Policy, teacher: Policy | None, stack: contextlib.ExitStack
 ) -> Components:
     softmax = Softmax(next(iter(run.plan.parts.values())).sampling.temperature, actor.chat.size)
-    learner = Learner(policy, softmax, run.loss, run.optimizer, run.plan.batching, teacher, run.plan.loss.teacher_coef)
+    plan = run.plan
+    learner = Learner(
+        policy, softmax, run.loss, run.optimizer, plan.batching, teacher, plan.loss.teacher_coef, plan.seed
+    )
     stack.enter_context(hosts.exchanging_over(run.mesh if run.sampler_mesh else None))
     progress = Progress(sources={name: source.state for name, source in actor.sources.items()})
-    return Components(run=run, actor=actor, estimator=estimator, learner=learner, progress=progress, stack=stack)
+    return Components(run=run, actor=actor, learner=learner, progress=progress, stack=stack)
 
 
 def _describe(run: Run, config: TrainConfig) -> Json:

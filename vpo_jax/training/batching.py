@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -33,6 +33,7 @@ class Batch(NamedTuple):
     routes: jax.Array | None = None  # [B, G, L, layers]: the sampler's, in a mixture of experts; 0 where unknown
     targets: jax.Array | None = None  # [B, G, L]: the tokens that are scored, if not all are the ones that are fed
     teacher_logprobs: jax.Array | None = None  # [B, G, L], if the loss reads them
+    head_targets: jax.Array | None = None  # [B, G, L], if the method has a head
 
 
 @dataclasses.dataclass
@@ -49,10 +50,29 @@ class Row:
     own_logprobs: np.ndarray | None = None
     targets: np.ndarray | None = None  # like the batch's
     teacher_logprobs: np.ndarray | None = None
+    head_targets: np.ndarray | None = None
 
     @property
     def scored_tokens(self) -> np.ndarray:
         return self.tokens if self.targets is None else self.targets
+
+
+class EpisodeRows:
+    """The rows of whole episodes, and the way back from them to each episode's sampled tokens."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self.episodes = own = {(b, g): x for b, group in enumerate(groups) for g, x in enumerate(group.episodes)}
+        longest = max((episode.length for episode in own.values()), default=0)
+        self._shape = len(groups), max((g + 1 for _, g in own), default=0), longest
+        self._rows = {at: episode_rows(episode) for at, episode in own.items() if episode.length}
+        self.rows = [row for rows in self._rows.values() for row in rows]
+
+    def padded(self, of_row: Callable[[Row], Tree], dtype: type = np.float32) -> Tree:
+        """`[B, G, L]`, from a value for each position of each row."""
+        array: Tree = np.zeros(self._shape, dtype)
+        for at, rows in self._rows.items():
+            array[at][: self.episodes[at].length] = np.concatenate([of_row(row)[row.weights != 0] for row in rows])
+        return array
 
 
 def minibatches(groups: Sequence[Group], advantages: Advantages, batching: Batching) -> list[list[Row]]:
@@ -71,12 +91,19 @@ def _weighted_rows(groups: Sequence[tuple[int, Group]], advantages: Advantages, 
     lengths = np.array([episode.length * is_trained(episode, batching) for episode, _, _ in episodes])
     written = np.arange(power_of_two(max(int(lengths.max()), batching.max_new_tokens))) < lengths[:, None]
     weights = np.asarray(kernels.loss_weights(written, average=batching.average, max_length=batching.max_new_tokens))
-    rows = [
-        row
-        for (episode, b, g), weight in zip(episodes, weights[:, 0], strict=True)
-        for row in (episode_rows(episode, by_token(episode, advantages, b, g), weight) if weight else ())
-    ]
+    rows = []
+    for (episode, b, g), weight in zip(episodes, weights[:, 0], strict=True):
+        rows += (own := episode_rows(episode, by_token(episode, advantages, b, g), weight) if weight else [])
+        if advantages.targets is not None:
+            _give_targets(own, np.asarray(advantages.targets[b, g]))
     return _merged(rows) if batching.compact else rows
+
+
+def _give_targets(rows: Sequence[Row], targets: np.ndarray) -> None:
+    """`targets` are for the sampled tokens of one episode's rows, in order."""
+    for row in rows:
+        sampled, row.head_targets = np.flatnonzero(row.weights), np.zeros(len(row.tokens), np.float32)
+        row.head_targets[sampled], targets = np.split(targets, [len(sampled)])
 
 
 def _merged(rows: Sequence[Row]) -> list[Row]:
@@ -84,7 +111,7 @@ def _merged(rows: Sequence[Row]) -> list[Row]:
     distinct, by_text = list[Row](), dict[tuple[bytes, ...], list[Row]]()
     for row in rows:
         parts = row.prompt, row.tokens, row.scored_tokens, row.weights != 0, np.array(row.scripted)
-        alike = by_text.setdefault(tuple(x.tobytes() for x in parts), [])
+        alike = by_text.setdefault(tuple(x.tobytes() for x in (*parts, row.head_targets) if x is not None), [])
         if first := next((other for other in alike if _trains_alike(other, row)), None):
             first.weights = first.weights + row.weights
         else:
@@ -186,7 +213,7 @@ def _batch(pieces: Sequence[list[Row]], size: int, batching: Batching) -> Batch:
             tokens[real], lengths[b, g], scripted[b, g] = row.tokens, len(row.tokens), row.scripted
             old_logprobs[real], advantages[real], weights[real] = row.old_logprobs, row.advantages, row.weights
     batch = Batch(pad_prompts([piece[0].prompt for piece in pieces], size), *arrays)
-    fields = {name: name for name in ("own_logprobs", "routes", "teacher_logprobs")}
+    fields = {name: name for name in ("own_logprobs", "routes", "teacher_logprobs", "head_targets")}
     swapped = {"targets": "scored_tokens"} if any(row.targets is not None for piece in pieces for row in piece) else {}
     return batch._replace(**{name: _optional(pieces, of, shape) for name, of in (fields | swapped).items()})
 

@@ -11,6 +11,7 @@ from vpo_jax.types import Advantages, Episode, Group, Tree, Turn
 
 LEVELS = "episodes", "turns", "answers", "tokens"
 _AXES = {"episodes": "[B, G]", "turns": "[B, G, T]", "answers": "[B, G, M]", "tokens": "[B, G, L]"}
+_AXES["targets"] = _AXES["tokens"]
 
 
 def as_advantages(given: Advantages | ArrayLike) -> Advantages:
@@ -21,16 +22,18 @@ def as_advantages(given: Advantages | ArrayLike) -> Advantages:
     return Advantages(turns=values) if values.ndim == 3 else Advantages(episodes=values)
 
 
-def arrays_of(advantages: Advantages) -> dict[str, Tree]:
-    return {level: values for level in LEVELS if (values := getattr(advantages, level)) is not None}
+def arrays_of(advantages: Advantages, *, targets: bool = False) -> dict[str, Tree]:
+    return {
+        level: values for level in (_AXES if targets else LEVELS) if (values := getattr(advantages, level)) is not None
+    }
 
 
 def check_shapes(advantages: Advantages, size: tuple[int, int], **lengths: Sequence[int] | range) -> None:
     """`lengths` are those that each level's last axis may have."""
-    if not (arrays := arrays_of(advantages)):
+    if not arrays_of(advantages):
         raise UserError("The Advantages are empty. Give at least one of episodes, turns, answers and tokens.")
-    for level, values in arrays.items():
-        shape, allowed = np.shape(values), lengths.get(level)
+    for level, values in arrays_of(advantages, targets=True).items():
+        shape, allowed = np.shape(values), lengths.get("tokens" if level == "targets" else level)
         if shape[:2] != size or (shape[2:] != () if allowed is None else len(shape) != 3 or shape[2] not in allowed):
             wanted = size if allowed is None else (*size, allowed[0])
             raise UserError(
@@ -52,7 +55,7 @@ def checked(groups: Sequence[Group], given: Advantages | ArrayLike, padded_turns
             answers=[max(group.problem.prompting.candidates for group in groups)],
             tokens=range(max(episode.length for episode in episodes), 2**31),
         )
-    on_host: Tree = {level: np.asarray(x, np.float32) for level, x in arrays_of(advantages).items()}
+    on_host: Tree = {level: np.asarray(x, np.float32) for level, x in arrays_of(advantages, targets=True).items()}
     return advantages._replace(**on_host)
 
 
@@ -76,9 +79,7 @@ def by_token(episode: Episode, advantages: Advantages, b: int, g: int) -> list[n
 def _of_answers(turn: Turn, answers: np.ndarray) -> np.ndarray:
     """A token of several answers' spans gets their mean. One of none precedes them all, and gets their sum."""
     length, spans = len(turn.reply.token_ids), [candidate.span for candidate in turn.feedback.candidates]
-    if (
-        len(spans) < 2
-    ):  # The whole reply belongs to one answer: on an environment, its attempt. A demonstration has none.
+    if len(spans) < 2:  # The whole reply is one answer's: on an environment, its attempt's. A demonstration has none.
         return np.full(length, answers[turn.attempt] if spans else answers[: len(turn.rewards)].mean())
     positions, own = np.arange(length), answers[: len(spans)]
     within = np.array([(start <= positions) & (positions < end) for start, end in (x or (0, length) for x in spans)])

@@ -20,10 +20,11 @@ from vpo_jax.model.logprobs import Softmax
 from vpo_jax.model.policy import Policy, snapshot, trainable
 from vpo_jax.model.sharding import on, place
 from vpo_jax.training import update
-from vpo_jax.training.batching import Row, episode_rows, is_trained, kept_positions, pack
+from vpo_jax.training.batching import EpisodeRows, Row, is_trained, kept_positions, pack
+from vpo_jax.training.head import new_head
 from vpo_jax.training.losses import Loss
 from vpo_jax.training.optimizer import Optimizer
-from vpo_jax.types import Group, Json, Tokens, Tree
+from vpo_jax.types import Group, Head, Json, Tokens, Tree
 
 
 class Learned(NamedTuple):
@@ -46,24 +47,26 @@ class Learner:
         batching: Batching,
         teacher: Policy | None = None,
         teacher_coef: float = 1.0,
+        seed: int = 0,
     ) -> None:
         self.policy, self.reference = policy, _starting_policy(policy) if loss.reads_reference else None
         self._softmax, self._loss, self._optimizer, self._batching = softmax, loss, optimizer, batching
         self._teacher, self._teacher_coef = teacher, teacher_coef
         self.updates = 0  # that have begun to change the weights
-        self._optimizer_state = optimizer.init(trainable(policy))
+        self._head = new_head(loss.head, policy.spec, seed) if loss.head else {}
+        self._optimizer_state = optimizer.init(trainable(policy) | self._head)
         # The compiler may lay a result out otherwise, and a resumed run would then compute in another order.
         self._layout = jax.tree.map(lambda x: x.sharding, self.state)
 
     @property
     def state(self) -> dict[str, Tree]:
         """What a checkpoint holds."""
-        return {"params": trainable(self.policy), "optimizer": self._optimizer_state}
+        return {"params": trainable(self.policy), "head": self._head, "optimizer": self._optimizer_state}
 
     @state.setter
     def state(self, state: dict[str, Tree]) -> None:
         self.policy = dataclasses.replace(self.policy, params=self.policy.params | state["params"])
-        self._optimizer_state = state["optimizer"]
+        self._head, self._optimizer_state = state["head"], state["optimizer"]
 
     def restore(self, read: Callable[[dict[str, Tree]], dict[str, Tree]]) -> None:
         """`read` takes a state for its shapes. The present one is freed first, since two may not fit."""
@@ -79,7 +82,7 @@ class Learner:
             # The first update finds its own log-probs. By the others, the weights have moved.
             for rows in minibatches[1:]:
                 unscored = [row for row in self._with_gradient(rows) if row.own_logprobs is None]
-                for row, logprobs, _ in self._score(self.policy, unscored):
+                for row, (logprobs, _) in self._score(self.policy, unscored):
                     row.own_logprobs = logprobs
         found = collections.defaultdict(list)
         for name, value in (item for rows in minibatches for item in self.update(rows, rate, step).items()):
@@ -107,14 +110,16 @@ class Learner:
             return {}
         self.updates += 1
         params, state = update.apply(
-            trainable(self.policy),
+            trainable(self.policy) | self._head,
             self._optimizer_state,
             grads,
             np.float32(1 if rate is None else -rate),
             optimizer=self._optimizer.transformation,
         )
-        self.state = jax.block_until_ready(jax.device_put({"params": params, "optimizer": state}, self._layout))
-        if not math.isfinite(update.norm(params)):
+        finite, head = update.norm(params), {name: params.pop(name) for name in self._head}
+        state = {"params": params, "head": head, "optimizer": state}
+        self.state = jax.block_until_ready(jax.device_put(state, self._layout))
+        if not math.isfinite(finite):
             raise UserError(
                 "An update has made the weights NaN or infinite, so the run stops without saving them. Lower the "
                 "learning rate, or look for a NaN in your own optimizer."
@@ -125,7 +130,7 @@ class Learner:
         """The gradient over all rows and its metrics, or None if no row has any."""
         mesh, total = self.policy.spec.mesh, None
         for batch, packed, _ in pack(self._with_gradient(rows), self._batching, mesh.shape["fsdp"]):
-            inputs = self.policy, self.reference, place(batch, on(mesh, "fsdp")), np.int32(step)
+            inputs = self.policy, self.reference, place(batch, on(mesh, "fsdp")), np.int32(step), self._head
             kept = kept_positions(batch, packed, mesh.shape["fsdp"]) if self._batching.compact else None
             jax.block_until_ready(total)  # One micro-batch's memory at a time.
             more = update.gradient(*inputs, packed=packed, softmax=self._softmax, loss=self._loss, kept=kept)
@@ -135,26 +140,18 @@ class Learner:
 
     def tokens(self, groups: Sequence[Group], step: int) -> Tokens:
         """The sampled tokens of each episode, `[B, G, L]`, under the present weights."""
-        episodes = {(b, g): x for b, group in enumerate(groups) for g, x in enumerate(group.episodes)}
-        size = max((g + 1 for _, g in episodes), default=0), max((x.length for x in episodes.values()), default=0)
-        rows = {at: episode_rows(x) for at, x in episodes.items() if x.length}
-        flat = [row for own in rows.values() for row in own]
-
-        def padded(of_row: Callable[[Row], Tree], dtype: type = np.float32) -> Tree:
-            array: Tree = np.zeros((len(groups), *size), dtype)
-            for at, own in rows.items():
-                array[at][: episodes[at].length] = np.concatenate([of_row(row)[row.weights != 0] for row in own])
-            return array
+        own = EpisodeRows(groups)
+        padded = own.padded
 
         def scored(policy: Policy | None) -> tuple[Tree, Tree]:
             if policy is None:
                 return None, None
-            found = {id(row): values for row, *values in self._score(policy, flat)}
+            found = {id(row): values for row, values in self._score(policy, own.rows)}
             return padded(lambda row: found[id(row)][0]), padded(lambda row: found[id(row)][1])
 
         (logprobs, entropy), mask = scored(self.policy), padded(lambda row: row.weights, bool)
         scripted = padded(lambda row: row.weights * row.scripted, bool)
-        for at, episode in episodes.items():
+        for at, episode in own.episodes.items():
             mask[at] &= is_trained(episode, self._batching)
         old: Tree = np.where(scripted, logprobs, padded(lambda row: row.old_logprobs))
         return Tokens(
@@ -170,6 +167,14 @@ class Learner:
             teacher_logprobs=scored(self._teacher)[0],
         )
 
+    def predictions(self, groups: Sequence[Group]) -> np.ndarray | None:
+        """Those of the method's head, if it has one, before each sampled token: `[B, G, L]`."""
+        if not self._loss.head:
+            return None
+        own = EpisodeRows(groups)
+        found = {id(row): values for row, (values,) in self._score(self.policy, own.rows, self._loss.head)}
+        return np.asarray(own.padded(lambda row: found[id(row)]))
+
     def _consult(self, teacher: Policy, minibatches: Sequence[Sequence[Row]]) -> dict[str, float]:
         """Adds the teacher's log-prob less the sampler's to each sampled token's advantage, times `teacher_coef`.
 
@@ -177,7 +182,7 @@ class Learner:
         """
         total = count = 0.0
         distinct = {id(row): row for rows in minibatches for row in rows}  # Passes repeat them.
-        for row, logprobs, _ in self._score(teacher, list(distinct.values())):
+        for row, (logprobs, _) in self._score(teacher, list(distinct.values())):
             row.teacher_logprobs = logprobs if self._loss.reads_teacher else None
             if not row.scripted:
                 gain = np.where(row.weights != 0, logprobs - row.old_logprobs, 0)
@@ -186,17 +191,20 @@ class Learner:
         return {"teacher_kl": total / count} if count else {}
 
     def _with_gradient(self, rows: Sequence[Row]) -> list[Row]:
-        return [row for row in rows if not self._loss.needs_advantages or row.advantages.any()]
+        every = self._loss.head or not self._loss.needs_advantages
+        return [row for row in rows if every or row.advantages.any()]
 
-    def _score(self, policy: Policy, rows: Sequence[Row]) -> Iterator[tuple[Row, np.ndarray, np.ndarray]]:
-        """Each row with its log-probs and entropies under a policy."""
-        mesh = self.policy.spec.mesh
+    def _score(
+        self, policy: Policy, rows: Sequence[Row], head: Head | None = None
+    ) -> Iterator[tuple[Row, list[np.ndarray]]]:
+        """Each row with its log-probs and entropies under a policy, or else with the head's predictions."""
+        mesh, weights = self.policy.spec.mesh, self._head if head else None
         for batch, packed, pieces in pack(rows, self._batching, mesh.shape["fsdp"]):
-            placed = place(batch, on(mesh, "fsdp"))
-            logprobs, entropy = map(np.asarray, update.score(policy, placed, packed=packed, softmax=self._softmax))
+            inputs = policy, place(batch, on(mesh, "fsdp")), weights
+            found = jax.device_get(update.score(*inputs, packed=packed, softmax=self._softmax, head=head))
             for b, piece in enumerate(pieces):
                 for g, row in enumerate(piece):
-                    yield row, logprobs[b, g, : len(row.tokens)], entropy[b, g, : len(row.tokens)]
+                    yield row, [values[b, g, : len(row.tokens)] for values in found]
 
 
 def _starting_policy(policy: Policy) -> Policy:

@@ -10,30 +10,28 @@ import numpy as np
 from vpo_jax import kernels, user_file
 from vpo_jax.config.options import options_in, read_options
 from vpo_jax.config.plan import Clipping
-from vpo_jax.errors import UserError
-from vpo_jax.types import Record, Tokens, Tree
+from vpo_jax.errors import UserError, check_choice
+from vpo_jax.types import Head, Json, Record, Tokens, Tree
 
+CISPO = "cispo"
 _PerToken = tuple[jax.Array, dict[str, jax.Array]]  # the loss, and its metrics
 
 
 @dataclasses.dataclass(frozen=True)
 class _Clipped:
-    """The default: PPO's clipped term, with a KL penalty and an entropy bonus. Scripted tokens get cross-entropy."""
+    """PPO's clipped term or CISPO's, with a KL penalty and an entropy bonus. Scripted tokens get cross-entropy."""
 
     settings: Clipping
+    cispo: bool
 
     def __call__(self, tokens: Tokens) -> _PerToken:
-        own = self.settings
-        clipped = kernels.policy_loss(
-            tokens.logprobs,
-            tokens.old_logprobs,
-            tokens.advantages,
-            mask=tokens.mask & ~tokens.scripted,
-            clip_low=own.clip_low,
-            clip_high=own.clip_high,
-            dual_clip=own.dual_clip or None,
-            ratio=own.ratio,
-        )
+        own, sampled = self.settings, tokens.mask & ~tokens.scripted
+        arrays = tokens.logprobs, tokens.old_logprobs, tokens.advantages
+        if self.cispo:
+            clipped = kernels.cispo_loss(*arrays, mask=sampled, clip_high=own.clip_high)
+        else:
+            bounds: Json = {"clip_low": own.clip_low, "clip_high": own.clip_high, "dual_clip": own.dual_clip or None}
+            clipped = kernels.policy_loss(*arrays, mask=sampled, ratio=own.ratio, **bounds)
         loss = jnp.where(tokens.scripted, -tokens.advantages * tokens.logprobs, clipped)
         if own.kl_coef:
             loss += own.kl_coef * kernels.kl_penalty(tokens.logprobs, tokens.reference_logprobs)
@@ -51,19 +49,22 @@ class Loss:
     probe: tuple[float, ...] = ()  # A user's has its values on made-up tokens here, which tell one from another.
     options: Record = dataclasses.field(default_factory=dict, compare=False)
     importance_cap: float = 0.0  # of the weights that correct for the sampler's gap to the trainer; 0 for none
+    head: Head | None = None  # the method's, whose own loss is added
 
     @property
     def given(self) -> bool:
         return bool(self.probe)
 
     @classmethod
-    def clipped(cls, settings: Clipping) -> "Loss":
+    def clipped(cls, settings: Clipping, *, cispo: bool = False) -> "Loss":
         needs_advantages = not (settings.kl_coef or settings.entropy_coef)
-        return cls(_Clipped(settings), bool(settings.kl_coef), needs_advantages=needs_advantages)
+        return cls(_Clipped(settings, cispo), bool(settings.kl_coef), needs_advantages=needs_advantages)
 
     @classmethod
     def of(cls, spec: object, given: Record) -> "Loss":
         """A user's loss. It is applied to one row at a time, so how a step is split cannot change its gradient."""
+        if isinstance(spec, str) and not user_file.split_reference(spec, "loss"):
+            check_choice("loss", spec, [CISPO, "path/to/file.py:name"])
         own = user_file.load_function(spec, "loss")
         options = read_options("The loss", "loss_options", options_in([own]), given)
 

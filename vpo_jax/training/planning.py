@@ -31,7 +31,8 @@ from vpo_jax.store.loading import model_name, takes_small_tasks
 from vpo_jax.tasks.base import SingleTurnTask, Task
 from vpo_jax.tasks.records import open_records
 from vpo_jax.tasks.registry import open_task, task_spec
-from vpo_jax.training.losses import Loss
+from vpo_jax.training.head import check_head
+from vpo_jax.training.losses import CISPO, Loss
 from vpo_jax.training.mixture import apportion, hint_for
 from vpo_jax.training.optimizer import Optimizer
 from vpo_jax.training.table import table_records, with_source_of_table
@@ -109,7 +110,7 @@ def plan_run(
         config = dataclasses.replace(config, staleness=0, sampler_devices=0)
     devices, samplers = split_devices(devices or jax.devices(), config.sampler_devices)
     options = method.read_options(name := user_file.name_of(config.method), config.method_options or {})
-    loss = Loss.of(config.loss, config.loss_options or {}) if config.loss is not None else None
+    loss = Loss.of(config.loss, config.loss_options or {}) if config.loss not in (None, CISPO) else None
     plan = _make_plan(config, tasks, method, options, loss.options if loss else {}, shape, Devices.of(devices))
     parts = {}
     for part, own in tasks.items():
@@ -118,6 +119,9 @@ def plan_run(
             parts[part] = Part(plan.parts[part], setup, method.prepared(setup, options), own.tests)
     if loss and loss.reads_teacher and not config.teacher:
         raise UserError("The loss reads tokens.teacher_logprobs. Pass --teacher=RUN_OR_MODEL.")
+    loss = loss or Loss.clipped(plan.loss.clipping, cispo=config.loss == CISPO)
+    if head := next(iter(parts.values())).method.head:
+        check_head(head, shape.width)
     mesh = make_mesh(plan.machine.mesh, devices, some=bool(samplers))
     return Run(
         plan=plan,
@@ -126,7 +130,7 @@ def plan_run(
         sampler_mesh=make_mesh(f"tp={math.gcd(mesh.shape['tp'], len(samplers))}", samplers, some=True)
         if samplers
         else None,
-        loss=dataclasses.replace(loss or Loss.clipped(plan.loss.clipping), importance_cap=plan.loss.importance_cap),
+        loss=dataclasses.replace(loss, importance_cap=plan.loss.importance_cap, head=head),
         optimizer=Optimizer.adamw(plan.adamw) if config.optimizer is None else Optimizer.of(config.optimizer),
         callbacks=[user_file.load_function(callback, "callbacks") for callback in config.callbacks],
     )
@@ -169,6 +173,7 @@ def _make_plan(
             method=user_file.name_of(config.method),
             method_options=_stored(options, config.method_options),
             group_size=config.group_size,
+            curriculum=config.curriculum,
             revisions=config.revisions or 0,
             table=resolved(config.table),
             table_weights=as_stored(config.table_weights) or None,
@@ -204,7 +209,7 @@ def _make_plan(
             loss_options=_stored(loss_options, config.loss_options),
             clipping=sections.Clipping(
                 clip_low=config.clip_low,
-                clip_high=_given(config.clip_high, 0.2),
+                clip_high=_given(config.clip_high, 4.0 if config.loss == CISPO else 0.2),
                 dual_clip=config.dual_clip,
                 ratio=config.ratio,
                 kl_coef=_given(config.kl_coef, preset.kl_coef),
@@ -308,19 +313,13 @@ def warn_of_unread(config: TrainConfig) -> None:
     """Of settings that others make idle."""
     method = find_method(config.method)
     filled, own_tasks = method.with_defaults(config), [part.get("task") for part in (config.mixture or {}).values()]
-    sampled = [
-        "clip_low",
-        "clip_high",
-        "dual_clip",
-        "ratio",
-        "importance_cap",
-        "staleness",
-        "sampler_devices",
-        *["group_size"] * (config.group_size > 1),
-    ]
+    unclipped = ["clip_low", "dual_clip", "ratio"]
+    sampled = [*unclipped, "clip_high", "importance_cap", "staleness", "sampler_devices", "curriculum"]
+    sampled += ["group_size"] * (config.group_size > 1)
     for idle, reason, names in [
-        (filled.loss, "a given loss is used as it is", defaults_of(sections.Clipping)),
-        (not filled.loss, "it needs --loss", ["loss_options"]),
+        (filled.loss not in (None, CISPO), "a given loss is used as it is", defaults_of(sections.Clipping)),
+        (filled.loss == CISPO, "cispo only caps each token's ratio, at 1 + clip_high", unclipped),
+        (filled.loss in (None, CISPO), "it needs a --loss of your own", ["loss_options"]),
         (filled.optimizer, "a given optimizer is used as it is", defaults_of(sections.AdamW)),
         (method.supervised, "this method samples nothing, and all the others read it", sampled),
         (not config.lora_rank, "it needs --lora_rank", ["lora_alpha"]),

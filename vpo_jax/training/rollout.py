@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,6 +20,7 @@ from vpo_jax.sampling.chat import Chat
 from vpo_jax.sampling.protocol import Sampler
 from vpo_jax.store.progress import Progress
 from vpo_jax.tasks.base import SingleTurnTask
+from vpo_jax.training.advantages import Estimator
 from vpo_jax.training.mixture import interleave, positions_of
 from vpo_jax.training.planning import Part
 from vpo_jax.training.signals import StopRequest
@@ -100,6 +102,7 @@ class Actor:
     chat: Chat
     sources: Mapping[str, PromptSource]
     scorers: Mapping[str, Scorer]
+    estimator: Estimator
     sampler: Callable[[Policy, Chat, Sampling], Sampler]
     stop: StopRequest
     _watches: dict[str, Watch] = dataclasses.field(default_factory=lambda: collections.defaultdict(Watch))
@@ -135,7 +138,12 @@ class Actor:
         source.state, source.dropped = _copy(before.source), before.dropped_prompts
         step = Step(number, part.setup, _copy(before.memory), source, collector, self._watches[name], before.draws)
         groups = list(part.method.collect(step))
-        source.observe(step.drawn)
+
+        def informative() -> set[int]:
+            useful = self.estimator.informative(interleave({name: groups}), number)
+            return {group.problem.index for group in itertools.compress(groups, useful)}
+
+        source.observe([*step.drawn, *groups], informative)
         return groups, Collected(
             source=_copy(source.state),
             memory=_copy(step.memory),

@@ -42,7 +42,7 @@ class Trainer:
 
     def __init__(self, config: TrainConfig | Components) -> None:
         self._given = given = open_run(config) if isinstance(config, TrainConfig) else config
-        self._actor, self._estimator, self._learner = given.actor, given.estimator, given.learner
+        self._actor, self._estimator, self._learner = given.actor, given.actor.estimator, given.learner
         self._evaluator, self._folder = given.evaluator, given.folder
         self._plan, self._progress = given.run.plan, dataclasses.replace(given.progress, waiting="")
         self._rollout: Rollout | None = None  # of the step under way
@@ -85,8 +85,7 @@ class Trainer:
     @property
     def finished(self) -> bool:
         """Whether the config's `steps` or `token_budget` has been reached. Your own loop may go on regardless."""
-        schedule, progress = self._plan.schedule, self._progress
-        return progress.step >= schedule.steps or progress.sampled_tokens >= (schedule.token_budget or math.inf)
+        return self._progress.has_reached(self._plan.schedule)
 
     def step(self) -> Json:
         """Takes a whole step: `rollout`, `advantages` and `update` in one."""
@@ -104,11 +103,11 @@ class Trainer:
 
     def rewards(self, groups: Sequence[Group]) -> Rewards:
         """The groups' rewards as an estimator gets them, padded with masked groups to `prompts_per_step`."""
-        return self._estimator.rewards(groups, self.steps_done + 1)
+        return self._estimator.rewards(groups, self.steps_done + 1, self._learner.predictions(groups))
 
     def advantages(self, groups: Sequence[Group]) -> np.ndarray | Advantages:
         """The method's advantages: `[B, G]` for episodes, `[B, G, T]` for turns, or its own `Advantages`."""
-        return self._estimator.advantages(groups, self.steps_done + 1)
+        return self._estimator.advantages(groups, self.steps_done + 1, self._learner.predictions(groups))
 
     def tokens(self, groups: Sequence[Group]) -> Tokens:
         """The episodes' sampled tokens under the present weights, each field a `[B, G, L]` NumPy array.
@@ -123,6 +122,8 @@ class Trainer:
         advantages = credit.checked(groups, advantages, self._estimator.padded_turns)
         if not (drawn := rollout.drawn(groups)):
             raise UserError("The step has no episodes. Sample some, and give their groups to the update.")
+        if advantages.targets is not None and not self._given.run.loss.head:
+            raise UserError("The advantages have targets, but the method has no head. Give it one, or leave them out.")
         state = dump_state(self.state) if self._folder else ""
         if self._folder:
             self._folder.begin(self.policy.origin.require(), self.steps_done)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,13 @@ from jax.typing import ArrayLike
 
 from vpo_jax import kernels
 from vpo_jax.model.decoder import Params, abstract_params
-from vpo_jax.model.logprobs import Softmax, continuation_routes
+from vpo_jax.model.logprobs import Scored, Softmax, continuation_routes
 from vpo_jax.model.policy import Policy, decoder_of, trainable
 from vpo_jax.model.sharding import on
 from vpo_jax.training.batching import Batch
+from vpo_jax.training.head import abstract_head, predictor
 from vpo_jax.training.losses import Loss
-from vpo_jax.types import Tokens, Tree
+from vpo_jax.types import Head, Tokens, Tree
 
 OWN = "own:"  # opens the name of a metric that the user's loss returned
 
@@ -26,6 +28,7 @@ def gradient(
     reference: Policy | None,
     batch: Batch,
     step: ArrayLike = 1,
+    head_weights: Params | None = None,
     *,
     packed: int,
     softmax: Softmax,
@@ -47,8 +50,9 @@ def gradient(
 
     anchor = jnp.zeros(mask.shape) if reference is None else logprobs_of(reference)[0]
 
-    def objective(params: Params) -> tuple[jax.Array, dict[str, jax.Array]]:
-        logprobs, entropy, routes = logprobs_of(Policy(policy.spec, policy.params | params))
+    def objective(params: Params, head_weights: Params) -> tuple[jax.Array, dict[str, jax.Array]]:
+        trained, predict = Policy(policy.spec, policy.params | params), predictor(loss.head, head_weights)
+        logprobs, entropy, routes, predictions = logprobs_of(trained, predict=predict)
         old = jnp.where(scripted, jax.lax.stop_gradient(logprobs), batch.old_logprobs)
         gap, shares, weights = jnp.abs(logprobs - old), dict[str, jax.Array](), None
         if loss.importance_cap:  # The loss then compares the trainer with itself.
@@ -65,26 +69,46 @@ def gradient(
         per_token, own_metrics = loss.function(Tokens._make([*fields, mask, scripted, ids, jnp.asarray(step), teacher]))
         shares |= {OWN + name: jnp.stack([total(x), batch.weights.sum()]) for name, x in own_metrics.items()}
         value = total(per_token if weights is None else weights * per_token)
+        if loss.head and batch.head_targets is not None:
+            shares["head_loss"] = total(loss.head.loss(predictions, batch.head_targets))
+            value += shares["head_loss"]
         metrics = {"loss": value, "logprob_gap": total(gap), **shares}
         return value, metrics | ({} if reference is None else {"kl": total(kernels.kl_penalty(logprobs, anchor))})
 
-    grads, metrics = jax.grad(objective, has_aux=True)(trainable(policy))
-    layout = {name: like.sharding for name, like in abstract_params(policy.spec).items() if name in grads}
+    (grads, of_head), metrics = jax.grad(objective, (0, 1), has_aux=True)(trainable(policy), head_weights or {})
+    grads, shapes = grads | of_head, abstract_params(policy.spec) | abstract_head(loss.head, policy.spec)
+    layout = {name: shapes[name].sharding for name in grads}
     grads, metrics = jax.lax.with_sharding_constraint((grads, metrics), (layout, on(policy.spec.mesh)))
     return grads, metrics
 
 
-@functools.partial(jax.jit, static_argnames=("packed", "softmax"))
-def score(policy: Policy, batch: Batch, *, packed: int, softmax: Softmax) -> Tree:
-    """The log-probs and the entropies `[B, G, L]` of a micro-batch, where every host can read them."""
-    return jax.lax.with_sharding_constraint(_logprobs(policy, batch, packed, softmax, None)[:2], on(policy.spec.mesh))
+@functools.partial(jax.jit, static_argnames=("packed", "softmax", "head"))
+def score(
+    policy: Policy,
+    batch: Batch,
+    head_weights: Params | None = None,
+    *,
+    packed: int,
+    softmax: Softmax,
+    head: Head | None = None,
+) -> Tree:
+    """A micro-batch's log-probs and entropies `[B, G, L]`, or a head's predictions, where every host can read them."""
+    found = _logprobs(policy, batch, packed, softmax, None, predictor(head, head_weights))
+    return jax.lax.with_sharding_constraint(found[3:] if head else found[:2], on(policy.spec.mesh))
 
 
 def _logprobs(
-    policy: Policy, batch: Batch, packed: int, softmax: Softmax, kept: int | None
-) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    policy: Policy,
+    batch: Batch,
+    packed: int,
+    softmax: Softmax,
+    kept: int | None,
+    predict: Callable[[jax.Array], jax.Array] | None = None,
+) -> Scored:
     inputs = decoder_of(policy), batch.prompts, batch.tokens, batch.lengths
-    return continuation_routes(*inputs, packed=packed, softmax=softmax, kept=kept, scored=batch.targets)
+    return continuation_routes(
+        *inputs, packed=packed, softmax=softmax, kept=kept, scored=batch.targets, predict=predict
+    )
 
 
 def _importance(log_ratio: jax.Array, sampled: jax.Array, cap: float) -> tuple[jax.Array, dict[str, jax.Array]]:

@@ -19,7 +19,7 @@ from vpo_jax.store.loading import Lesson
 from vpo_jax.tasks.records import read_records
 from vpo_jax.tasks.registry import make_task
 from vpo_jax.zoo import tiny
-from vpo_jax.zoo.studies import run, testing
+from vpo_jax.zoo.studies import run
 from vpo_jax.zoo.studies.maze_hard import against_the_ceiling
 from vpo_jax.zoo.studies.protoqa import split_questions
 from vpo_jax.zoo.studies.study import Start
@@ -62,7 +62,7 @@ def test_a_policy_is_tested_at_its_best_temperature_and_a_second_call_samples_no
         assert found["validation"] == pytest.approx(max(scores.values()))
     stored = json.loads((tmp_path / "multi_axis/eval/results.json").read_text())
     assert stored["temperature"] == results["multi_axis"]["temperature"]
-    monkeypatch.setattr(testing, "evaluate", None)
+    monkeypatch.setattr("vpo_jax.evaluation.evaluate._measure", None)
     assert vpo_jax.run_study("maze_hard", out=tmp_path) == results
 
 
@@ -95,7 +95,7 @@ def test_the_protoqa_study_starts_from_the_given_model_and_keeps_to_its_data(tmp
     task = make_task("protoqa", small=True)
     model = tiny.warm_start({"": Lesson(task, read_records(task, QUESTIONS))}, seed=0, steps=0)
     results = vpo_jax.run_study("protoqa", out=tmp_path, data=QUESTIONS, model=model)
-    assert list(results["vpo"]) == list(study.metrics) and "minus base" in (tmp_path / "report.html").read_text()
+    assert list(results["vpo"]) == list(study.metrics) and "vpo − base" in (tmp_path / "report.html").read_text()
     assert max(row.tokens for row in vpo_jax.read_candidates(tmp_path / "base/candidates.jsonl")) == 6
     with pytest.raises(UserError, match="data is"):
         vpo_jax.run_study("protoqa", out=tmp_path, data=QUESTIONS[1:], model=model)

@@ -4,6 +4,7 @@ import json
 import pytest
 
 import vpo_jax
+from tests.methods.test_steps import MODELS
 from tests.support import plan_of
 from vpo_jax.methods.base import METHODS
 from vpo_jax.zoo.studies.run import STUDIES, find_study
@@ -30,6 +31,7 @@ def test_every_arm_of_a_study_is_a_valid_run(name):
 
 def test_the_baselines_hold_every_single_turn_method():
     elsewhere = {"outcome", "reves", "vprm", "vpr", "mc_pr", "rlvp", "multi_axis"}  # Each has a study on another task.
+    elsewhere |= {"ppo"}  # It has a sweep in the results.
     elsewhere |= {"distill"}  # It needs a teacher.
     assert set(METHODS) - set(find_study("baselines").arms) == elsewhere
 
@@ -45,6 +47,16 @@ def test_the_maze_study_writes_its_results_and_keeps_its_folder(tmp_path):
     assert page.count("data:image/png") == 3 and "15 steps of 32 mazes" in page
     with pytest.raises(vpo_jax.UserError, match="seed is 0 there and 1 here"):
         vpo_jax.run_study(out=tmp_path, scale=0.01, seed=1)
+
+
+def test_several_seeds_are_each_the_study_under_that_seed(tmp_path, monkeypatch):
+    study = dataclasses.replace(find_study("maze"), arms={}, pictures=lambda *_: ())
+    monkeypatch.setattr("vpo_jax.zoo.studies.run.find_study", lambda _: study)
+    monkeypatch.setattr("vpo_jax.zoo.tiny.warm_start", lambda *_, **__: MODELS / "maze")
+    mean = vpo_jax.run_study(out=tmp_path, scale=0.04, seeds=2)["base"]["best@1"]
+    each = [vpo_jax.run_study(out=tmp_path / f"seed-{n}", scale=0.04, seed=n)["base"]["best@1"] for n in range(2)]
+    low, high = json.loads((tmp_path / "results.json").read_text())["intervals"]["base"]["best@1"]
+    assert each[0] != each[1] and low < mean == pytest.approx(sum(each) / 2) and mean < high
 
 
 @pytest.mark.parametrize("begun", [False, True])

@@ -1,13 +1,10 @@
 """The comparisons of the VPR and RLVP papers, on small environments."""
 
 import dataclasses
-import functools
 
-from vpo_jax.zoo.studies.page import write_study_page
 from vpo_jax.zoo.studies.study import Study
 
 _CURVES = ("success", "violation_free", "productive_actions", "completion", "no_gradient", "entropy")
-_write_page = functools.partial(write_study_page, curves=_CURVES)
 
 VPR = Study(
     title="Per-turn oracle rewards on {task}",
@@ -34,7 +31,8 @@ VPR = Study(
     prompts=256,
     pool=4,
     metrics=("success", "completion"),
-    write_page=_write_page,
+    headline="success",
+    curves=_CURVES,
 )
 
 # At the paper's β of 0.25, the credit for testing can outweigh finishing the job first: see docs/results.md.
@@ -65,7 +63,8 @@ RLVP = Study(
     prompts=200,
     pool=4,
     metrics=("success", "violation_free", "productive_actions", "no_gradient", "idle_steps"),
-    write_page=_write_page,
+    headline="success",
+    curves=_CURVES,
 )
 
 RLVP_ABLATIONS = dataclasses.replace(

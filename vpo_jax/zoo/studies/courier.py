@@ -1,8 +1,5 @@
 """Set rewards over whole episodes, on an environment whose objectives conflict."""
 
-import functools
-
-from vpo_jax.zoo.studies.page import write_coverage_page
 from vpo_jax.zoo.studies.study import Study
 
 COURIER = Study(
@@ -33,9 +30,6 @@ COURIER = Study(
     prompts=200,
     pool=12,
     metrics=("best@1", "weighted_best@3", "weighted_best@10", "ordered_weighted_best@3", "diversity", "unparsed"),
-    write_page=functools.partial(
-        write_coverage_page,
-        families=("weighted_best", "best"),
-        caption="The best of k journeys, under random weights and under equal ones.",
-    ),
+    headline="weighted_best@10",
+    families=("weighted_best", "best"),
 )

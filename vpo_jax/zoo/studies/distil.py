@@ -1,7 +1,6 @@
 """Train for diversity, search once, and distil: one answer under weights that are chosen after training."""
 
 import dataclasses
-import functools
 import math
 from pathlib import Path
 
@@ -9,10 +8,9 @@ from vpo_jax.config.evaluation import EvalConfig
 from vpo_jax.config.settings import TrainConfig
 from vpo_jax.evaluation.candidates import read_candidates
 from vpo_jax.evaluation.runs import read_metrics
+from vpo_jax.training.trials import sample_once
 from vpo_jax.zoo.studies.maze_hard import MAZE_HARD
-from vpo_jax.zoo.studies.page import write_study_page
-from vpo_jax.zoo.studies.study import Study, Trial
-from vpo_jax.zoo.studies.testing import evaluate_once
+from vpo_jax.zoo.studies.study import Call, Study
 
 _CHOSEN = {"prices": (1, 8, 1)}
 _SEARCHED, _POOL = 1000, 12
@@ -25,19 +23,19 @@ _SOURCES = {
 }
 
 
-def _prepare(trial: Trial, arm: str, config: TrainConfig) -> TrainConfig:
+def _prepare(call: Call, config: TrainConfig) -> TrainConfig:
     """An arm that comes after the choice starts from its source. A distilled one first searches with it."""
-    source = _SOURCES.get(arm, "base")
-    config = config if source == "base" else dataclasses.replace(config, model=str(trial.folder / source))
-    searched = math.ceil(trial.scale * _SEARCHED)
+    source = _SOURCES.get(arm := Path(str(config.out)).name, "base")
+    config = config if source == "base" else dataclasses.replace(config, model=str(call.folder / source))
+    searched = math.ceil(call.scale * _SEARCHED)
     if arm in ("grpo_continued", "grpo_short"):  # as many routes as a search samples
         routes = (config.prompts_per_step or 1) * config.group_size
         return dataclasses.replace(config, steps=math.ceil(searched * _POOL / routes))
     if config.method != "sft":
         return config
-    table = str(_table(trial.folder / arm).parent)
-    search = EvalConfig(task=trial.task, task_options=_CHOSEN, split="train", prompts=searched, pool=_POOL)
-    evaluate_once(trial.study, dataclasses.replace(search, model=str(config.model), seed=trial.seed, out=table))
+    table = str(_table(call.folder / arm).parent)
+    search = EvalConfig(task=call.task, task_options=_CHOSEN, split="train", prompts=searched, pool=_POOL)
+    sample_once({"": dataclasses.replace(search, model=str(config.model), seed=call.seed, out=table)})
     return dataclasses.replace(config, table=table, decay_steps=config.steps or 0)
 
 
@@ -85,11 +83,10 @@ DISTIL = Study(
     prompts=200,
     pool=4,
     metrics=("best@1", "temperature", "tokens_before", "tokens_after"),
-    write_page=functools.partial(write_study_page, curves=("reward", "entropy")),
+    headline="best@1",
     measure=_cost,
     prepare=_prepare,
     test_options={**MAZE_HARD.test_options, **_CHOSEN},
     temperatures=(0.0, 1.0),
-    chosen_by="best@1",
     validation_prompts=100,
 )

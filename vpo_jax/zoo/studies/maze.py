@@ -1,18 +1,18 @@
 """The VPO paper's comparison, on 5×5 mazes."""
 
 import dataclasses
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
+from vpo_jax.evaluation.metrics import Estimates
+from vpo_jax.evaluation.page import Block
 from vpo_jax.zoo.studies.maze_figure import maze_blocks
-from vpo_jax.zoo.studies.page import write_study_page
-from vpo_jax.zoo.studies.study import Findings, Study
+from vpo_jax.zoo.studies.study import Study, Tables
 from vpo_jax.zoo.tasks.vpo.maze import Maze
 
 
-def _write_page(path: Path, found: Findings) -> None:
-    tables = {arm: evaluation.candidates for arm, evaluation in found.evaluations.items()}
+def _pictures(tables: Tables, figures: Mapping[str, Estimates]) -> Iterator[Block]:
     mazes = {str(index): record for index, record in enumerate(Maze(small=True).records("test"))}
-    write_study_page(path, found, curves=("diversity", "reward"), pictures=list(maze_blocks(tables, mazes)))
+    return maze_blocks(tables, figures, mazes)
 
 
 MAZE = Study(
@@ -34,7 +34,10 @@ MAZE = Study(
     prompts=100,
     pool=30,
     metrics=("best@1", "best@3", "best@10", "best@30", "diversity"),
-    write_page=_write_page,
+    headline="best@30",
+    curves=("diversity", "reward"),
+    families=("weighted_best",),
+    pictures=_pictures,
 )
 
 _OTHERS = ("sft", "dapo", "gdpo", "maxrl", "max_at_k", "random_w", "goal_cond", "multi_rlvr")

@@ -8,19 +8,17 @@ import numpy as np
 
 from vpo_jax.evaluation import plots
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
-from vpo_jax.evaluation.curves import PROMPT_BAND
-from vpo_jax.evaluation.metrics import Estimates, curve_ks, objective_matrix, summarize
+from vpo_jax.evaluation.metrics import Estimates, objective_matrix
 from vpo_jax.evaluation.page import Block, Picture
-from vpo_jax.evaluation.sections import best_at_k_panels, curve_blocks
+from vpo_jax.evaluation.sections import best_at_k_panels
 from vpo_jax.kernels.diversity import mean_distance
 from vpo_jax.types import Record
+from vpo_jax.zoo.studies.study import Tables
 from vpo_jax.zoo.tasks.vpo import maze
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure, FigureBase
-
-Tables = Mapping[str, Sequence[CandidateRow]]  # by method; the warm start is "base"
 
 _TILES = {
     maze.START: ("start", "#d9f0d3"),
@@ -35,9 +33,8 @@ _FAILED = "#8b939c"
 _COLUMNS = 5
 
 
-def maze_blocks(tables: Tables, mazes: Mapping[str, Record]) -> Iterator[Block]:
+def maze_blocks(tables: Tables, summaries: Mapping[str, Estimates], mazes: Mapping[str, Record]) -> Iterator[Block]:
     """`mazes` is by prompt id."""
-    summaries = {method: summarize(rows, ks=curve_ks(rows)) for method, rows in tables.items()}
     yield (
         "best@k is the expected best score among k of a maze's routes, and weighted best@k is the same with random "
         "weights on the four rewards. Diversity is the mean L1 distance between the reward vectors of two routes. "
@@ -45,12 +42,10 @@ def maze_blocks(tables: Tables, mazes: Mapping[str, Record]) -> Iterator[Block]:
     )
     yield Picture(
         _figure(tables, summaries, mazes),
-        f"Above: best@k. {PROMPT_BAND} Below: every route that each method sampled for one maze, set slightly apart "
-        "so that repeats lie side by side. The maze is the median one when the test mazes are sorted by diversity, "
-        "averaged over all methods.",
+        "Above: best@k, with 95% intervals. Below: every route that each method sampled for one maze, set slightly "
+        "apart so that repeats lie side by side. The maze is the median one when the test mazes are sorted by "
+        "diversity, averaged over all methods.",
     )
-    panels = best_at_k_panels(summaries, "weighted_best")
-    yield from curve_blocks(panels, plots.line_styles(tables), f"Weighted best@k. {PROMPT_BAND}", "at the largest k")
 
 
 def _figure(tables: Tables, summaries: Mapping[str, Estimates], mazes: Mapping[str, Record]) -> "Figure":

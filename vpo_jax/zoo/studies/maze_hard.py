@@ -1,7 +1,6 @@
 """Set rewards against the strongest baselines, on a maze with room to gain and under weights that no method knows."""
 
 import dataclasses
-import functools
 
 import numpy as np
 
@@ -9,8 +8,8 @@ from vpo_jax.config.evaluation import EvalConfig
 from vpo_jax.evaluation.metrics import objective_matrix
 from vpo_jax.evaluation.ordered import ordered_maxima
 from vpo_jax.tasks.registry import make_task
-from vpo_jax.zoo.studies.page import write_coverage_page
-from vpo_jax.zoo.studies.study import Pools, Study
+from vpo_jax.training.trials import Pools
+from vpo_jax.zoo.studies.study import Study
 from vpo_jax.zoo.tasks.vpo.maze_hard import reachable_rewards
 
 # vpo draws its weights from Dirichlet(1), multi_axis trains the corners, and the other methods train the centre.
@@ -69,21 +68,15 @@ MAZE_HARD = Study(
     },
     prompts=200,
     pool=30,
-    ks=_KS,
     metrics=(
         *("tuned/unseen_best@1", "tuned/unseen_best@3", "unseen_best@9", "tuned/unseen_best@30", "ceiling"),
         *("ordered_best@9", "fixed_ceiling", "corner_best@9", "diversity", "temperature", "validation"),
     ),
-    write_page=functools.partial(
-        write_coverage_page,
-        families=("ordered_weighted_best", "ordered_best"),
-        caption="The best of k routes, under weights from Dirichlet(1) and under equal ones.",
-        metric="unseen_best@9",
-    ),
+    headline="unseen_best@9",
+    families=("ordered_weighted_best", "ordered_best"),
     figures=against_the_ceiling,
     test_options={"test_size": 200},
     temperatures=(0.3, 0.7, 1.0, 1.4, 2.0, 2.8),
-    chosen_by="unseen_best@9",
     also_tuned=("unseen_best@1", "unseen_best@3", "unseen_best@30"),
     validation_prompts=50,
 )

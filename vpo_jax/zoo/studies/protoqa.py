@@ -2,12 +2,12 @@
 
 import functools
 import random
+import statistics
 from collections.abc import Sequence
 
 from vpo_jax.types import Json, Record
-from vpo_jax.zoo.studies.page import write_coverage_page
 from vpo_jax.zoo.studies.real import MODEL, RUNS, split_by_question, warm_start
-from vpo_jax.zoo.studies.study import Study
+from vpo_jax.zoo.studies.study import Call, Results, Study
 
 _CHOICES, _DECOYS = 12, 4  # A question with many clusters gets more choices, so that it has this many decoys.
 _ONE, _THREE = {"max_new_tokens": 6}, {"max_new_tokens": 18, "group_size": 5}
@@ -33,6 +33,11 @@ def _among_decoys(record: Record, decoys: Sequence[str]) -> Record:
     wrong = [answer for answer in decoys if answer not in right]
     choices += rng.sample(wrong, min(max(_CHOICES - len(choices), _DECOYS), len(wrong)))
     return {**record, "choices": rng.sample(choices, len(choices))}
+
+
+def _blind_pick(call: Call) -> Results:
+    sizes = [len(record["choices"]) for record in call.splits["test"]]
+    return {"blind_pick": {f"coverage@{k}": statistics.fmean(1 - (1 - 1 / n) ** k for n in sizes) for k in (1, 3, 10)}}
 
 
 PROTOQA = Study(
@@ -64,15 +69,11 @@ PROTOQA = Study(
     prompts=180,
     pool=15,
     metrics=("coverage@1", "coverage@3", "coverage@10", "max_answers@3", "temperature", "diversity", "unparsed"),
-    write_page=functools.partial(
-        write_coverage_page,
-        families=("coverage", "max_answers"),
-        caption="The people whom k samples cover, and those whom the k most frequent answers do.",
-        metric="coverage@10",
-    ),
+    headline="coverage@10",
+    families=("coverage", "max_answers"),
+    references=_blind_pick,
     split=split_questions,
     start=functools.partial(warm_start, stages=_STAGES, bases={"base": _ONE}),
     temperatures=(0.8, 1.0, 1.3),
-    chosen_by="coverage@10",
     validation_prompts=30,
 )

@@ -9,7 +9,7 @@ from vpo_jax.methods.base import method
 from vpo_jax.methods.grpo import multi_axis, normalize
 from vpo_jax.types import Json, Rewards
 from vpo_jax.zoo.studies.protoqa import PROTOQA
-from vpo_jax.zoo.studies.study import Start, Trial
+from vpo_jax.zoo.studies.study import Call, Start
 
 _THREE: Json = {"candidates": 3, "max_new_tokens": 18}
 
@@ -28,8 +28,8 @@ def _multi_axis_sets(key: jax.Array, rewards: Rewards, *, k: int = 3) -> jax.Arr
     return multi_axis(key, rewards._replace(values=rewards.values.max(2, keepdims=True)), k=k)
 
 
-def _start(trial: Trial) -> Start:
-    return dataclasses.replace(PROTOQA.start(trial), bases={"base": _THREE})
+def _start(call: Call) -> Start:
+    return dataclasses.replace(PROTOQA.start(call), bases={"base": _THREE})
 
 
 PROTOQA_SETS = dataclasses.replace(

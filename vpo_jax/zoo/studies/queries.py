@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from vpo_jax.types import Json, Record
-from vpo_jax.zoo.studies.page import write_coverage_page
 from vpo_jax.zoo.studies.real import MODEL, RUNS, split_by_question, warm_start
-from vpo_jax.zoo.studies.study import Results, Start, Study, Trial
+from vpo_jax.zoo.studies.study import Call, Results, Start, Study
 from vpo_jax.zoo.tasks.question import question_text
 from vpo_jax.zoo.tasks.vpo.queries import Queries
 
@@ -33,9 +32,9 @@ _BASES: dict[str, Json] = {"base": {"max_new_tokens": 17}, "base_sets": {"max_ne
 _start = functools.partial(warm_start, stages={"warm_start": (1.0, _SFT)}, bases=_BASES)
 
 
-def _without_a_model(trial: Trial) -> Results:
+def _without_a_model(call: Call) -> Results:
     """The recall of k queries that a rule cuts out of the question, on the test questions."""
-    task, rng = Queries(), random.Random(trial.seed)
+    task, rng = Queries(), random.Random(call.seed)
 
     def pieces(record: Record, k: int) -> list[str]:
         return [" ".join(piece) for piece in np.array_split(question_text(record["question"]).split(), k)]
@@ -49,7 +48,7 @@ def _without_a_model(trial: Trial) -> Results:
         "random_thirds": lambda record, k: [task.example(record, rng) for _ in range(k)],
         "equal_pieces": pieces,
     }
-    tests = trial.splits["test"]
+    tests = call.splits["test"]
     found = {
         name: {f"recall@{k}": statistics.fmean(recall(rule, x, k) for x in tests) for k in _KS}
         for name, rule in rules.items()
@@ -82,14 +81,9 @@ QUERIES = Study(
     arms=_ARMS,
     prompts=1000,
     pool=6,
-    ks=_KS,
     metrics=(*(f"recall@{k}" for k in _KS), "tokens@6", "truncated", "temperature", "sampled_tokens", "step_seconds"),
-    write_page=functools.partial(
-        write_coverage_page,
-        families=("recall",),
-        caption="The share of the supporting paragraphs that k queries retrieve.",
-        metric="recall@6",
-    ),
+    headline="recall@6",
+    families=("recall",),
     references=_without_a_model,
     split=functools.partial(split_by_question, tested=3),
     start=_start,
@@ -97,8 +91,8 @@ QUERIES = Study(
 )
 
 
-def _without_a_test(trial: Trial) -> Start:
-    start = _start(trial)
+def _without_a_test(call: Call) -> Start:
+    start = _start(call)
     return dataclasses.replace(start, test=start.validation)
 
 
@@ -111,10 +105,9 @@ QUERIES_RATES = dataclasses.replace(
         "{prompts} validation questions, at the best temperature. No test question is read. Seed {seed}.",
     ),
     arms={f"{name}_{rate:g}": {**own, "learning_rate": rate} for rate in _RATES for name, own in _ARMS.items()},
-    references=None,
+    references=lambda _: {},
     start=_without_a_test,
     tested_at={},
     temperatures=(0.7, 1.0, 1.4),
-    chosen_by="recall@6",
     validation_prompts=1000,
 )

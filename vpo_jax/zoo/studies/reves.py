@@ -10,8 +10,8 @@ from vpo_jax.config.evaluation import EvalConfig, SearchConfig, Strategy
 from vpo_jax.evaluation.candidates import by_prompt
 from vpo_jax.evaluation.evaluate import Evaluation
 from vpo_jax.search.run import run_search
-from vpo_jax.zoo.studies.page import write_study_page
-from vpo_jax.zoo.studies.study import Pools, Study
+from vpo_jax.training.trials import Pools
+from vpo_jax.zoo.studies.study import Study
 
 _TRIES, _FEW_TRIES = 8, 4
 
@@ -85,9 +85,8 @@ REVES = Study(
     prompts=200,
     pool=4,
     metrics=("solved@1", "solved@8", "resampled@8", "mcts@8", "ab_mcts@8"),
-    write_page=functools.partial(
-        write_study_page, curves=("reward", "solved/revision", "solved/verification", "entropy")
-    ),
+    headline="solved@8",
+    curves=("reward", "solved/revision", "solved/verification", "no_gradient", "entropy"),
     measure=_search,
 )
 
@@ -118,6 +117,7 @@ REVISION = dataclasses.replace(
     metrics=("pass@1", "pass@4", "revised@2", "revised@4"),
     warm_start_options=_MARKED,
     test_options=_MARKED | {"test_size": 300},
-    measure=None,
+    headline="revised@4",
+    measure=lambda _: {},
     figures=_revised,
 )

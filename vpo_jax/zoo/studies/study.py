@@ -1,37 +1,29 @@
 """What a study is made of."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from vpo_jax.config.evaluation import EvalConfig
 from vpo_jax.config.settings import TrainConfig
 from vpo_jax.evaluation.candidates import CandidateRow
-from vpo_jax.evaluation.evaluate import Evaluation
+from vpo_jax.evaluation.metrics import Estimates
+from vpo_jax.evaluation.page import Block
+from vpo_jax.evaluation.verdict_page import CURVES
 from vpo_jax.store.loading import Lesson
 from vpo_jax.tasks.registry import make_task
+from vpo_jax.training.trials import Figures
 from vpo_jax.types import Record
 from vpo_jax.zoo import tiny
 
 Results = dict[str, dict[str, float]]  # by arm, then by metric; the warm start is "base"
-Pools = Mapping[str, Sequence[CandidateRow]]  # by prompt id
+Tables = Mapping[str, Sequence[CandidateRow]]  # by arm
 Splits = Mapping[str, Sequence[Record]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Findings:
-    """What a study's page is made from."""
-
-    title: str
-    description: list[str]
-    results: Results
-    evaluations: Mapping[str, Evaluation]
-    histories: Mapping[str, Sequence[Record]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Trial:
-    """One call of a study."""
+class Call:
+    """A study under one seed."""
 
     study: "Study"
     folder: Path
@@ -39,7 +31,7 @@ class Trial:
     seed: int
     scale: float
     sizes: Mapping[str, int]  # the study's steps, warm_start_steps, token_budget and prompts, after scaling
-    model: str | None
+    model: str
     splits: Splits  # of a study that takes data
 
 
@@ -55,10 +47,10 @@ class Start:
     bases: Mapping[str, Record] = dataclasses.field(default_factory=lambda: {"base": {}})
 
 
-def tiny_start(trial: Trial) -> Start:
-    small = make_task(trial.task, trial.study.warm_start_options, small=True)
-    steps, attempts = trial.sizes["warm_start_steps"], trial.study.warm_start_attempts
-    return Start(tiny.warm_start({"": Lesson(small, small.records("train"), attempts)}, seed=trial.seed, steps=steps))
+def tiny_start(call: Call) -> Start:
+    small = make_task(call.task, call.study.warm_start_options, small=True)
+    steps, attempts = call.sizes["warm_start_steps"], call.study.warm_start_attempts
+    return Start(tiny.warm_start({"": Lesson(small, small.records("train"), attempts)}, seed=call.seed, steps=steps))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,20 +66,21 @@ class Study:
     prompts: int
     pool: int
     metrics: Sequence[str]
-    ks: Sequence[int] | None = None  # of the metrics, if not the usual ones
-    write_page: Callable[[Path, Findings], None]
+    headline: str  # the metric that names the leader, and chooses temperatures
+    curves: Sequence[str] = CURVES  # the logged metrics that its page draws
+    families: Sequence[str] = ()  # and those that it draws over k
+    pictures: Callable[[Tables, Mapping[str, Estimates]], Iterable[Block]] = lambda *_: ()
     warm_start_options: Record | None = None  # task options of the warm start alone
     warm_start_attempts: int = 1  # in half of its chats, on an environment
-    measure: Callable[[EvalConfig], Mapping[str, float]] | None = None  # further metrics of the policy in a config
-    figures: Callable[[EvalConfig, Pools], Mapping[str, Record]] | None = None  # the same by problem, for intervals
-    references: Callable[[Trial], Results] | None = None  # further rows of the table, which need no model
-    model: str | None = None  # the default of a study on a real model
+    measure: Callable[[EvalConfig], Mapping[str, float]] = lambda _: {}  # further metrics of the policy in a config
+    figures: Figures | None = None  # the same by problem, for intervals
+    references: Callable[[Call], Results] = lambda _: {}  # further rows of the table, which need no model
+    model: str = ""  # the default of a study on a real model
     split: Callable[[Sequence[Record], Sequence[Record] | None], Splits] | None = None  # of its data and eval_data
-    start: Callable[[Trial], Start] = tiny_start
-    prepare: Callable[[Trial, str, TrainConfig], TrainConfig] | None = None  # does what an arm needs before it trains
+    start: Callable[[Call], Start] = tiny_start
+    prepare: Callable[[Call, TrainConfig], TrainConfig] = lambda _, config: config  # what an arm needs before it trains
     test_options: Record = dataclasses.field(default_factory=dict)  # task options of the evaluation
     temperatures: Sequence[float] = ()  # each policy is tested at the one that does best on validation problems
-    chosen_by: str = ""  # the metric that decides that
     also_tuned: Sequence[str] = ()  # further metrics that each get their own temperature, as "tuned/METRIC"
     validation_prompts: int = 0
     tested_at: Mapping[str, float] = dataclasses.field(default_factory=dict)  # temperatures that another study chose

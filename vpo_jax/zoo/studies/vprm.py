@@ -1,23 +1,15 @@
 """The VPRM paper's comparison, on short synthetic reports."""
 
-import dataclasses
-from pathlib import Path
-
 from vpo_jax.evaluation.page import Excerpt
-from vpo_jax.zoo.studies.page import write_study_page
-from vpo_jax.zoo.studies.study import Findings, Study
+from vpo_jax.zoo.studies.study import Study
 from vpo_jax.zoo.tasks.vprm.rob import RiskOfBias
 
 
-def _write_page(path: Path, found: Findings) -> None:
+def _problem(*_: object) -> list[Excerpt]:
     task = RiskOfBias(small=True)
     record = task.records("test")[0]
     gold = f"{', '.join(record['steps'])}; risk: {record['verdict']}"
-    problem = Excerpt("The problem", [("synthetic report", task.prompt(record)), ("gold", gold)], unfolded=True)
-    # sft logs its demonstrations, which say nothing of the policy.
-    sampled = {arm: history for arm, history in found.histories.items() if arm != "sft"}
-    curves = ("accuracy", "coherence", "coherent_accuracy", "label_accuracy", "no_gradient", "entropy")
-    write_study_page(path, dataclasses.replace(found, histories=sampled), curves=curves, problem=[problem])
+    return [Excerpt("The problem", [("synthetic report", task.prompt(record)), ("gold", gold)], unfolded=True)]
 
 
 VPRM = Study(
@@ -49,5 +41,7 @@ VPRM = Study(
     prompts=256,
     pool=4,
     metrics=("accuracy", "macro_f1", "coherence", "coherent_accuracy", "label_accuracy"),
-    write_page=_write_page,
+    headline="coherent_accuracy",
+    curves=("accuracy", "coherence", "coherent_accuracy", "label_accuracy", "no_gradient", "entropy"),
+    pictures=_problem,
 )
