@@ -46,7 +46,10 @@ def main(_: list[str]) -> None:
         seed=FLAGS.seed,
         out=FLAGS.out,
     )
-    print(verdict := vpo_jax.sweep(config, {"curriculum": ["uniform", "informative"]}, seeds=FLAGS.seeds))
+    tests = list(Maze(small=True, test_size=200).records("test"))[100:]
+    print(
+        verdict := vpo_jax.sweep(config, {"curriculum": ["uniform", "informative"]}, seeds=FLAGS.seeds, test_data=tests)
+    )
     curves = {}
     for name in "uniform", "informative":
         histories = [x.history for x in verdict.rows[f"curriculum={name}"].seeds.values()]

@@ -16,7 +16,8 @@ with tempfile.TemporaryDirectory() as folder:
         "gradient_accumulation_steps": flags.prompts * GROUP_SIZE // flags.micro_batch_rows,
     }
     lengths = {"max_completion_length": flags.new_tokens, "generation_kwargs": {"min_new_tokens": flags.new_tokens}}
-    fastest = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "beta": 0.0}
+    # As in ours, trained weights stay in float32.
+    fastest = {"use_cpu": True, "bf16": flags.dtype == "bfloat16", "gradient_checkpointing": False, "beta": 0.0}
     silent = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
     arguments = trl.GRPOConfig(
         folder, max_steps=steps, model_init_kwargs={"dtype": "float32"}, **batching, **lengths, **fastest, **silent

@@ -19,6 +19,7 @@ class Workload:
         parser = argparse.ArgumentParser()
         for name in ("prompts", "prompt_tokens", "new_tokens", "steps", "micro_batch_rows"):
             parser.add_argument(f"--{name}", type=int, required=True)
+        parser.add_argument("--dtype", default="float32")
         self.flags = parser.parse_args()
         self._rng = random.Random(0)
         self._marks: list[float] = []

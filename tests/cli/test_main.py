@@ -31,7 +31,7 @@ def vpo(capsys, tmp_path, monkeypatch):
     ("flags", "message"),
     [
         ("--task=mase", "Unknown task 'mase'. Choose one of: maze, maze_hard, courier, musique"),
-        ("--method=ppo", "Choose one of: sft, grpo"),
+        ("--method=ppo2", "Choose one of: sft, grpo"),
         ("--group_size=1", "a group of one has no gradient"),
         ("--method=vpo_pool --k=8", "needs k under group_size"),
         ("--method=grpo --candidates=3", "takes one answer"),

@@ -53,6 +53,12 @@ def test_what_problems_and_seeds_share_cancels_and_the_problems_alone_can_make_a
     assert found.figures["a"].intervals["x"][1] > found.figures["b"].metrics["x"] and len(found.differences) == 6
 
 
+def test_rows_with_other_seeds_are_subtracted_whole_and_keep_the_luck_of_their_seeds():
+    base = np.random.default_rng(0).normal(size=30)
+    gain = difference(row_of(base + np.array([[0.1], [-0.1], [-0.12]])), row_of([base]))
+    assert gain.metrics["x"] == pytest.approx(-0.04) and call(gain, "x") == "level"
+
+
 def test_users_text_stays_text_in_markdown_and_latex():
     names = ["a|b", "<i>x</i> *y* _z_ `c` [d](e) &amp; \\", "vpo_pool"]
     table = Table(["method", "best@1"], [[name, "-0.5 (-1 to +1)"] for name in names])
@@ -82,21 +88,27 @@ def test_a_verdict_replaces_only_its_own_files_and_keeps_times_out_of_its_json(t
 
 
 def test_a_report_groups_the_runs_that_differ_only_in_their_seed(tmp_path):
-    def run(name, seed, gain, temperature=1.0, **config):
+    def run(name, seed, gain, temperature=1.0, step=2, **config):
         lines = [{"step": step, "reward": step * gain + seed} for step in (1, 2)]
         folder = make_run(tmp_path / f"{name}-{seed}", lines, seed=seed, out=f"{name}-{seed}", **config)
         scores = np.arange(8) / 10 + gain + np.random.default_rng([seed, len(name)]).normal(0, 0.01, 8)
         rows = [CandidateRow(str(i), 0, 0, "", {"a": x}, x, None, problem=f"p{i}") for i, x in enumerate(scores)]
         write_candidates(rows, folder / "eval/candidates.jsonl")
         label = {"format": 1, "task": "maze", "data": None, "temperature": temperature, "seed": seed, "metrics": {}}
-        write_json(folder / "eval/results.json", label)
+        write_json(folder / "eval/results.json", label | {"step": step})
         return folder
 
     gains = {"grpo": 0, "vpo": 0.2, "maxrl": 0}
     runs = [run(name, seed, gain, method=name) for name, gain in gains.items() for seed in range(3)]
-    page = report(tmp_path, *runs, run("vpo", 3, 9, temperature=0.5, method="vpo"))
+    page = report(
+        tmp_path, *runs, run("vpo", 3, 9, temperature=0.5, method="vpo"), run("vpo", 4, 9, step=1, method="vpo")
+    )
     results, paired = (table_rows(x) for x in re.search(r"<h2>Results(.*)<h2>Paired(.*?)<h2>", page, re.S).groups())
     assert list(results) == ["method", "grpo-*", "vpo-*", "maxrl-*"] and results["vpo-*"][0] == "3"
     assert re.fullmatch(r"\+0\.\d+ \(\+0\.1\d+ to \+0\.2\d+\) higher", paired["vpo-* − grpo-*"][0])
     assert paired["maxrl-* − grpo-*"][0].endswith("level")
-    assert "Seed 3 of vpo-* was measured otherwise" in page and "0, 1, 2, 3" in page and "<img" in page
+    assert (
+        "Seed 3 of vpo-* was measured otherwise" in page
+        and "Seed 4 of vpo-* was measured at step 1" in page
+        and "<img" in page
+    )

@@ -83,6 +83,22 @@ def test_peft_and_transformers_give_our_logits_and_the_adapter_loads_again(kind,
     assert_same_logits(adapted, checkpoints.load(tmp_path / "merged"))
 
 
+def test_in_bfloat16_a_small_adapter_survives_loading_and_peft_finds_a_wrapped_models_layers(tmp_path):
+    model = checkpoints.make(tmp_path / "base", "gemma3")
+    adapted = with_random_adapters(vpo_jax.load_policy(tmp_path / "base", mesh="fsdp=1"))
+    vpo_jax.export(adapted, tmp_path / "adapter", adapter=True)
+    assert_same_logits(adapted, peft.PeftModel.from_pretrained(model, tmp_path / "adapter"))
+
+    small = {name: 0.02 * x for name, x in trainable(adapted).items()}
+    vpo_jax.export(
+        adapted := dataclasses.replace(adapted, params=adapted.params | small), tmp_path / "small", adapter=True
+    )
+    name = "layers.mlp.up_proj.weight"
+    loaded = (vpo_jax.load_policy(tmp_path / x, "bfloat16", mesh="fsdp=1") for x in ("small", "base"))
+    found = np.subtract(*(as_base(x, None, "float32").params[name] for x in loaded))
+    assert_trees_close(found, as_base(adapted, None, "float32").params[name] - adapted.params[name], 0.02)
+
+
 def saved_by_peft(folder, **settings):
     model = checkpoints.make(folder / "base", "llama")
     model.name_or_path = str(folder / "base")

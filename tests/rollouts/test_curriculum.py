@@ -48,7 +48,7 @@ class Opposed(vpo_jax.task_class("maze")):
 
     def reward(self, record, answer):
         share = 0.5 * (len(answer) % 2) * record["varies"]
-        return share, -share, 0, 0
+        return share, 0.5 * record["varies"] - share, 0, 0
 
 
 def test_a_set_method_favours_disagreement_in_any_objective_and_resumes_exactly(config, tmp_path):

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import os
 import shlex
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import vpo_jax
-from tests.methods.test_steps import MODELS
+from tests.methods.test_steps import MODELS, scaled
 from vpo_jax import TrainConfig, UserError
 from vpo_jax.cli.main import main
 from vpo_jax.config.sweep import SweepConfig
@@ -35,6 +36,11 @@ def test_an_option_varies_only_under_the_methods_that_read_it_and_options_add_up
     assert arm.config.task_options == {"api_key": "secret", "size": 7}
 
 
+def test_a_varied_flag_wins_over_a_group_and_no_name_holds_a_secret():
+    ((name, arm),) = arms({"passes": [2], "arm": {"a": {"passes": 3}}, "task_options": [{"api_key": "abc"}]}).items()
+    assert arm.config.passes == 2 and "abc" not in name + arm.row
+
+
 def test_any_name_gets_a_folder_of_its_own_within_the_sweep():
     found = arms({"arm": {name: {} for name in ("..", "../a", ".._a", "a\nb", "x" * 300)}})
     assert len(found) == 5 and all(name[0] != "." and name.isprintable() and "/" not in name for name in found)
@@ -58,6 +64,8 @@ def shared(maze_run, tmp_path):
         ({"vary": {"eval_pool": [2, 4]}}, "measured alike"),
         ({"vary": {"passes": [1], "task_options": [{}, {"test_size": 9}]}, "compare": ["passes"]}, "different tasks"),
         ({"vary": {"task_options": [{"test_size": 1}]}}, "Give 30 or more"),
+        ({"vary": {"method": [functools.partial(print, "secret")]}}, "name them in a dict"),
+        ({"test_data": iter(vpo_jax.task_class("maze")(small=True).records("test"))}, "sees 12 records"),
         ({"compare": ["method"]}, "varied"),
         ({"seeds": 0}, "at least 1"),
     ],
@@ -114,6 +122,10 @@ def test_a_sweep_chooses_on_validation_survives_a_failure_and_resumes_to_the_sam
     with pytest.raises(UserError, match="steps is 2 there and only 1 here"):
         swept("sweep", vary=vary | {"arm": {"grpo": {"steps": 1}}})
 
+    vpo_jax.export(scaled(vpo_jax.load_policy(shared.model, mesh="fsdp=1"), 2), tmp_path / "other")
+    with pytest.raises(UserError, match="the content of its model"):
+        swept("sweep", vary=vary | {"arm": {"grpo": {"model": tmp_path / "other"}}})
+
     more = swept("sweep", vary={"rate": {"slow": rates["slow"]}, "arm": {"nan": {"method": broken}, "grpo": {}}})
     assert list(more.failed) == ["nan,slow, seed 0", "nan,slow, seed 1"] and "NaN" in str(more)
     assert more.to_json()["methods"] == found["methods"]
@@ -123,7 +135,7 @@ def test_the_printed_commands_do_the_runs_from_one_warm_start(tmp_path, capsys, 
     (tmp_path / "sets.flags").write_text("--method=vpo_pool --k=2")
     words = ["sweep", "--task=maze", "--task_options=train_size=10,test_size=12", "--warm_start_steps=0", "--steps=1"]
     words += ["--prompts_per_step=4", "--max_new_tokens=12", "--mesh=fsdp=1", "--workers=1", "--eval_pool=4"]
-    words += ["--vary=flagfile=sets.flags", "--seeds=2", "--eval_temperature=1", "--out=it's"]
+    words += ["--vary=flagfile=sets.flags", "--seeds=2", "--eval_temperature=1", "--eval_every=1", "--out=it's"]
     monkeypatch.chdir(tmp_path)
     assert main([*words, "--print"]) == 0 and not (tmp_path / "it's").exists()
     commands = [shlex.split(line, comments=True) for line in capsys.readouterr().out.splitlines()]
@@ -132,4 +144,6 @@ def test_the_printed_commands_do_the_runs_from_one_warm_start(tmp_path, capsys, 
     assert main(words) == 0 and "sets − base" in capsys.readouterr().out
     runs = [json.loads(x.read_text())["config"] for x in sorted(tmp_path.glob("it's/seed-*/sets/config.json"))]
     assert [(x["seed"], x["method_options"]["k"]) for x in runs] == [(0, 2), (1, 2)]
+    seen = [vpo_jax.read_candidates(f"it's/seed-0/sets/{x}/candidates.jsonl") for x in ("eval", "test/1")]
+    assert not {row.problem for row in seen[0]} & {row.problem for row in seen[1]}
     assert {x["model"] for x in runs} == set(map(str, tmp_path.glob("it's/warm_start/*")))

@@ -174,6 +174,7 @@ class Schedule:
 class Validation:
     """Evaluation during training."""
 
+    eval_fold: str | None
     eval_prompts: int
     eval_pool: int
     eval_temperature: float

@@ -183,6 +183,7 @@ class TrainConfig(Settings):
     Evaluation during training:
       eval_every: Evaluate before the first step, after every so many steps, and at the end. With 0 it never does.
       eval_data: Records that training does not see. The default is the task's test split.
+      eval_fold: Take only the third of those that is for validation, and leave the rest for `vpo eval --fold=test`.
       eval_prompts: The most problems in an evaluation.
       eval_pool: How many candidates are sampled for each of them.
       eval_temperature: The sampler's temperature there. The default is 0.7, or 1 for the tiny policy.
@@ -257,6 +258,7 @@ class TrainConfig(Settings):
 
     eval_every: Whole = 0
     eval_data: Data | None = None
+    eval_fold: Literal["validation"] | None = None
     eval_prompts: Count = 100
     eval_pool: Count = 30
     eval_temperature: NonNegative | None = None
@@ -365,6 +367,6 @@ if not TYPE_CHECKING:
 
 # These do not alter what a step computes, so a run resumes under any value of them.
 _MAY_CHANGE = """out steps epochs token_budget checkpoint_every checkpoint_minutes keep_checkpoints log_to callbacks
-    eval_every eval_data eval_prompts eval_pool eval_temperature best_metric mesh cache_tokens workers
+    eval_every eval_data eval_fold eval_prompts eval_pool eval_temperature best_metric mesh cache_tokens workers
     concurrency micro_batch_tokens remat attention sampler_devices"""
 MAY_CHANGE = frozenset(_MAY_CHANGE.split())

@@ -304,6 +304,7 @@ def training_label(run: Record, tests: TestSet) -> Json:
     """What a run with these settings evaluates on during training, and how."""
     label = _label(run["task"], run["eval_data"] or run["data"], run["task_options"], run["eval_temperature"])
     label |= {name: run[name] for name in _LIMITS} | _how_posed(tests)
+    label |= {"fold": run["eval_fold"]} if run["eval_fold"] else {}
     return label | {"pool": run["eval_pool"], "top_k": 0, "top_p": 1.0, "during_training": True}
 
 

@@ -24,7 +24,7 @@ from vpo_jax.types import Json, Record
 MEASURE = (
     *("task", "task_options", "task_code", "data", "data_checksum", "split", "fold", "prompts", "pool", "budget"),
     *("seed", "temperature", "top_k", "top_p", "candidates", "goal", "free_form", "closing_tags", "thinking", "dtype"),
-    *("search", "max_new_tokens", "max_prompt_tokens", "max_context_tokens"),
+    *("quantize", "search", "max_new_tokens", "max_prompt_tokens", "max_context_tokens"),
 )
 _LABEL = "model", "endpoint", *MEASURE, "step"
 

@@ -41,7 +41,7 @@ def save_results(folder: Path, rows: Sequence[CandidateRow], results: Record) ->
             write_candidates(rows, staged[TABLE])
             write_json(staged[RESULTS], results)
             if any(os.path.lexists(folder / name) for name in staged) and not _is_spent(folder, rows, results):
-                _set_aside(folder)
+                set_aside(folder)
             for name, path in staged.items():  # A table without its results would pass for someone else's.
                 path.replace(folder / name)
     finally:
@@ -61,7 +61,7 @@ def _is_spent(folder: Path, rows: Sequence[CandidateRow], results: Record) -> bo
         return False
 
 
-def _set_aside(folder: Path) -> None:
+def set_aside(folder: Path) -> None:
     target = next(x for n in itertools.count(1) if not os.path.lexists(x := folder / EARLIER / str(n)))
     target.mkdir(parents=True)
     for name in (name for name in (TABLE, RESULTS) if os.path.lexists(folder / name)):

@@ -69,10 +69,15 @@ def _rows(groups: Groups, results_of: Callable[[Run], Mapping[str, Results]], no
     """A row for each place in a group's folders that holds results. `notes` gains what does not compare."""
     rows, firsts = collections.defaultdict[str, dict[int, Tested]](dict), dict[str, Results]()
     for name, group in groups.items():
+        steps = [x.label.get("step") or 0 for run in group.values() for x in results_of(run).values()]
         for seed, run in group.items():
             for place, results in results_of(run).items():
-                first = firsts.setdefault(row := f"{name}/{place}" if place else name, results)
-                if changes := unlike(results, first, but="seed"):
+                row, step = f"{name}/{place}" if place else name, results.label.get("step") or 0
+                budget, sampled = run.settings.get("token_budget"), [x.get("sampled_tokens", 0) for x in run.history]
+                if not place and 0 < step < max(steps) and not (budget and max(sampled[:step], default=0) >= budget):
+                    notes.append(f"Seed {seed} of {row} was measured at step {step}, and is left out until it is done.")
+                    continue
+                if changes := unlike(results, firsts.setdefault(row, results), but="seed"):
                     notes.append(f"Seed {seed} of {row} was measured otherwise, and is left out: {'; '.join(changes)}.")
                     continue
                 notes += (

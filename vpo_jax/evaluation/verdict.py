@@ -77,18 +77,25 @@ def over_seeds(seeds: Sequence[Tested]) -> Estimates:
     if len(seeds) == 1:
         return Estimates(seeds[0].metrics, seeds[0].intervals)
     means = {name: fmean(x.metrics[name] for x in seeds) for name in _shared(seeds)}
-    return _with_intervals(means, {name: _values(seeds, name) for name in means})
+    values = {name: _values(seeds, name) for name in means}  # A constant without problems of its own gets no interval.
+    return _with_intervals(means, {name: margin(x) or 0 for name, x in values.items() if x.shape[1] > 1 or np.ptp(x)})
 
 
 def difference(row: Row, baseline: Row) -> Estimates:
-    """Problem by problem, and seed by seed. Seeds that only one side has are paired in their order."""
-    orders = [
-        sorted(x.seeds, key=lambda seed: (seed not in y.seeds, seed)) for x, y in [(row, baseline), (baseline, row)]
-    ]
-    both = [x for a, b in zip(*orders, strict=False) for x in (row.seeds[a], baseline.seeds[b])]
-    values = {name: _values(both, name) for name in _shared(both) if name not in _SETTINGS_AND_COSTS}
-    gains = {name: x[::2] - x[1::2] for name, x in values.items()}
-    return _with_intervals({name: float(x.mean()) for name, x in gains.items()}, gains)
+    """Problem by problem, and also seed by seed if both have the same seeds.
+
+    Otherwise each side is taken less the other's mean, and their margins add in quadrature, which errs wide.
+    """
+    both, paired = (
+        [x.seeds[seed] for x in (row, baseline) for seed in sorted(x.seeds)],
+        row.seeds.keys() == baseline.seeds.keys(),
+    )
+    means, margins = {}, {}
+    for name in (x for x in _shared(both) if x not in _SETTINGS_AND_COSTS):
+        own, other = np.split(_values(both, name), [len(row.seeds)])
+        sides = [own - other] if paired else [x - y.mean(0) for x, y in [(own, other), (other, own)] if len(x) > 1]
+        means[name], margins[name] = float(own.mean() - other.mean()), [margin(x) for x in sides or [own - other]]
+    return _with_intervals(means, {name: math.hypot(*filter(None, x)) for name, x in margins.items() if None not in x})
 
 
 def call(gain: Estimates, metric: str) -> str:
@@ -125,13 +132,13 @@ class Verdict:
 
     @property
     def main_pairs(self) -> list[tuple[str, str]]:
-        """Those with the first trained method of their subject, and those with its leader."""
+        """Of many, only those with the first trained method of their subject, and those with its leader."""
         marked = set()
         for subject in {row.subject for row in self.rows.values()}:
             names = [name for name, row in self.rows.items() if row.subject == subject]
             marked.add(next((name for name in names if not name.startswith("base")), names[0]))
             marked.add(max(names, key=lambda name: self.figures[name].metrics.get(self.headline, -math.inf)))
-        return [pair for pair in self.differences if marked & set(pair)]
+        return [pair for pair in self.differences if marked & set(pair) or len(self.differences) <= 6]
 
     def to_json(self) -> Json:
         """All but the times, so that it depends on the settings alone."""
@@ -207,7 +214,5 @@ def _values(found: Sequence[Tested], metric: str) -> np.ndarray:
     )
 
 
-def _with_intervals(means: dict[str, float], values: Mapping[str, np.ndarray]) -> Estimates:
-    """A figure that does not depend on the seed, and has no problems of its own, gets none."""
-    margins = {name: margin(x) for name, x in values.items() if x.shape[1] > 1 or np.ptp(x)}
-    return Estimates(means, {name: (means[name] - x, means[name] + x) for name, x in margins.items() if x is not None})
+def _with_intervals(means: dict[str, float], margins: Mapping[str, float]) -> Estimates:
+    return Estimates(means, {name: (means[name] - x, means[name] + x) for name, x in margins.items()})

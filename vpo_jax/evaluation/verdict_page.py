@@ -12,7 +12,7 @@ from vpo_jax.evaluation import plots
 from vpo_jax.evaluation.curves import STEP_BAND, Panel, over_evaluations, over_runs
 from vpo_jax.evaluation.metrics import Estimates
 from vpo_jax.evaluation.page import Block, Notice, Table, check_page, write_page
-from vpo_jax.evaluation.sections import PAIRED, best_at_k_panels, cell, curve_blocks, families_of
+from vpo_jax.evaluation.sections import PAIRED, best_at_k_panels, cell, curve_blocks, families_of, union
 from vpo_jax.evaluation.verdict import Row, Tested, Verdict, call, cost, difference, over_seeds
 from vpo_jax.files import read_json, write_json, write_lines
 from vpo_jax.types import Record
@@ -22,7 +22,7 @@ Sections = dict[str, list[Block]]  # by heading
 CURVES = "reward", "success", "violation_free", "diversity", "entropy", "no_gradient", "explained_variance"
 _MARKS = {"table.md": "<!-- Written by vpo_jax. -->", "table.tex": "% Written by vpo_jax."}
 _LATEX = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum", "<": "textless", ">": "textgreater"}
-_LATEX |= {"|": "textbar", "−": "textminus", "±": "textpm"}
+_LATEX |= {"|": "textbar", "−": "textminus", "–": "textendash"}
 
 
 def check_outputs(folder: Path) -> None:
@@ -65,7 +65,9 @@ def sections_of(verdict: Verdict, curves: Sequence[str] = CURVES, families: Sequ
     paired: list[Block] = []
     if (table := differences_table(verdict)).rows:
         paired = [table, "A difference is level if its interval holds 0. Of many, about one in 20 leaves it by chance."]
-        paired += [PAIRED] * (not several)
+        paired += [PAIRED] * any(
+            len(row.seeds) == 1 for name, row in verdict.rows.items() if not name.startswith("base")
+        )
     histories = {name: [x.history for x in row.seeds.values()] for name, row in verdict.rows.items()}
     # A run that samples nothing logs its demonstrations, which say nothing of its policy.
     histories = {name: own for name, own in histories.items() if own[0] and own[0][-1].get("sampled_tokens", 1)}
@@ -82,10 +84,15 @@ def sections_of(verdict: Verdict, curves: Sequence[str] = CURVES, families: Sequ
 
 
 def results_table(verdict: Verdict) -> Table:
-    cells = {name: [cell(found, metric) for metric in verdict.metrics] for name, found in verdict.figures.items()}
-    seeds = {name: [str(len(row.seeds))] * _has_seeds(verdict) for name, row in verdict.rows.items()}
-    heading = ["method", *["seeds"] * _has_seeds(verdict), *verdict.metrics]
-    return Table(heading, [[name, *seeds[name], *own] for name, own in cells.items()])
+    about = {name: {"seeds": str(len(row.seeds))} if _has_seeds(verdict) else {} for name, row in verdict.rows.items()}
+    for name, row in verdict.rows.items():
+        about[name] |= {x: f"{y:g}" if x == "temperature" else y for x, y in row.chosen.items() if x != "run"}
+    settings = union(about.values())
+    rows = [
+        [name, *(about[name].get(x, "–") for x in settings), *(cell(found, metric) for metric in verdict.metrics)]
+        for name, found in verdict.figures.items()
+    ]
+    return Table(["method", *settings, *verdict.metrics], rows)
 
 
 def differences_table(verdict: Verdict) -> Table:
@@ -111,7 +118,7 @@ def latex(table: Table) -> str:
 
     def line(cells: Sequence[str]) -> str:
         texts = (re.sub(r"(?<![^ (])-(?=\d)", "−", " ".join(text.split())) for text in cells)
-        return " & ".join(re.sub(r"[\\~^<>|−±&%$#_{}[]", escaped, text) for text in texts) + r" \\"
+        return " & ".join(re.sub(r"[\\~^<>|−–&%$#_{}[]", escaped, text) for text in texts) + r" \\"
 
     rows = [line(table.heading), r"\hline", *map(line, table.rows)]
     return "\n".join([rf"\begin{{tabular}}{{l{'r' * (len(table.heading) - 1)}}}", *rows, r"\end{tabular}"])

@@ -25,12 +25,15 @@ def without_adapters(policy: Policy) -> Policy:
     return Policy(dataclasses.replace(policy.spec, lora_rank=0, lora_alpha=0.0), base, policy.origin)
 
 
-def merge_adapters(policy: Policy) -> Policy:
-    """The same function, as a base. Rounding would erase adapters in quantized weights, so there they are frozen."""
+def merge_adapters(policy: Policy, *, apart: bool = False) -> Policy:
+    """The same function, as a base. Rounding would erase adapters, so they stay `apart` from quantized weights."""
     if not (spec := policy.spec).lora_rank:
         return policy
     base, scale = without_adapters(policy), spec.lora_alpha / spec.lora_rank
-    params, frozen = dict(base.params), spec.frozen_rank + spec.lora_rank if spec.quantize else 0
+    params, frozen = (
+        dict(base.params),
+        spec.frozen_rank + spec.lora_rank if spec.quantize or spec.frozen_rank or apart else 0,
+    )
     for stem in (name.removesuffix("lora_a") for name in policy.params if name.endswith(".lora_a")):
         a, b = policy.params[stem + "lora_a"], policy.params[stem + "lora_b"]
         if not frozen:
@@ -63,26 +66,30 @@ def converted(spec: ModelSpec, dtype: str, weight_of: Callable[[str], jax.Array]
     return Policy(spec, params)
 
 
-def as_base(policy: Policy, quantize: str | None, dtype: str) -> Policy:
-    """The policy as a base that is quantized in this way, if at all. Its other weights get this dtype."""
-    policy = merge_adapters(policy)
+def as_base(policy: Policy, quantize: str | None, dtype: str, *, apart: bool = False) -> Policy:
+    """The policy as a base that is quantized in this way, if at all. Its other weights get this dtype.
+
+    With `apart`, adapters stay beside weights that are not quantized too.
+    """
+    policy = merge_adapters(policy, apart=apart)
     params, kind = policy.params, policy.spec.quantize
-    if kind == quantize:
+    if kind == quantize and (kind or apart or not policy.spec.frozen_rank):
         params = {name: x.astype(stored_as(name, policy.spec, dtype)) for name, x in params.items()}
         return dataclasses.replace(policy, params=params)
 
     def weight_of(name: str) -> jax.Array:
-        if not (kind and quantized.is_projection(name)):
-            return params[name]
-        stem, stored = name.removesuffix("weight"), quantized.Quantized(params[name], params[quantized.scales_of(name)])
-        return jnp.asarray(_whole(stored, params.get(stem + "frozen_a"), params.get(stem + "frozen_b")))
+        weight, stem = params[name], name.removesuffix("weight")
+        if kind and quantized.is_projection(name):
+            weight = _dequantized(quantized.Quantized(weight, params[quantized.scales_of(name)]), jnp.float32)
+        if stem + "frozen_a" not in params:
+            return weight
+        return weight + einsum(
+            "lor,lri->loi", *(params[stem + x].astype(jnp.float32) for x in ("frozen_b", "frozen_a"))
+        )
 
     spec = dataclasses.replace(policy.spec, quantize=quantize, frozen_rank=0)
     origin = dataclasses.replace(policy.origin, base=None)
     return dataclasses.replace(converted(spec, dtype, weight_of), origin=origin)
 
 
-@jax.jit
-def _whole(stored: quantized.Quantized, a: jax.Array | None, b: jax.Array | None) -> jax.Array:
-    weight = quantized.dequantize(stored, jnp.float32)
-    return weight if a is None or b is None else weight + einsum("lor,lri->loi", b.astype(jnp.float32), a)
+_dequantized = jax.jit(quantized.dequantize, static_argnums=1)

@@ -61,13 +61,17 @@ def with_adapter(base: Policy, folder: Path) -> Policy:
     return Policy(spec, params, base.origin)
 
 
-def write_adapter(policy: Policy, folder: Path, base: str) -> None:
-    """Every process of the mesh calls this, and the first writes. Projections that share a tensor join their ranks."""
+def write_adapter(policy: Policy, folder: Path, base: str, *, wrapped: bool = False) -> None:
+    """Every process of the mesh calls this, and the first writes. Projections that share a tensor join their ranks.
+
+    `wrapped` says that transformers loads the base's text model within a multimodal one, also as a causal LM.
+    """
     joined: dict[str, list[tuple[int, np.ndarray, np.ndarray]]] = collections.defaultdict(list)
     for stem, layers in _modules(policy.spec).items():
         a, b = (hosts.to_host(policy.params[stem + x]) for x in ("lora_a", "lora_b"))
         for layer, piece in enumerate(layers):
-            joined[piece.tensor.removesuffix(".weight")].append((piece.first_row, a[layer], b[layer]))
+            module = piece.tensor.removesuffix(".weight").replace("model.", "model.language_model.", wrapped)
+            joined[module].append((piece.first_row, a[layer], b[layer]))
     if not hosts.is_first_host():
         return
     tensors, rank, alpha = {}, policy.spec.lora_rank, policy.spec.lora_alpha

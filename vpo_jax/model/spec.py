@@ -22,7 +22,7 @@ class ModelSpec:
     lora_rank: int = 0
     lora_alpha: float = 0.0
     quantize: str | None = None  # how the projections are stored: "int8" or "nf4"
-    frozen_rank: int = 0  # of adapters that are part of a quantized base
+    frozen_rank: int = 0  # of adapters that are part of a quantized or bfloat16 base
 
     @property
     def platform(self) -> str:

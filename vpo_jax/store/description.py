@@ -41,7 +41,7 @@ def describe(settings: Record, *, prompting: Record, checksums: Json, code: Reco
         "checksums": checksums,
         "code": code,
         "probes": {},  # what the user's loss and optimizer give on made-up numbers
-        "frozen_rank": 0,  # of the adapters within quantized starting weights
+        "frozen_rank": 0,  # of the adapters within the starting weights
         "edits": [],
         "kept": [],  # the checkpoints that are never rotated away
         "devices": str(Devices.of(jax.devices())),

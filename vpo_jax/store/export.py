@@ -7,12 +7,12 @@ from pathlib import Path
 from vpo_jax import hosts
 from vpo_jax.config.fields import CheckpointStep, Location
 from vpo_jax.errors import UserError
-from vpo_jax.files import check_renames, new_folder
+from vpo_jax.files import check_renames, new_folder, read_json
 from vpo_jax.model import hugging_face, peft
 from vpo_jax.model.adapters import as_base, without_adapters
 from vpo_jax.model.decoder import ModelSpec
 from vpo_jax.model.mesh import make_mesh
-from vpo_jax.model.policy import Policy
+from vpo_jax.model.policy import Policy, not_finite
 from vpo_jax.sampling.chat import write_stop_ids
 from vpo_jax.store.checkpoints import Checkpoints
 from vpo_jax.store.description import checkpoint_location, read_description
@@ -55,14 +55,21 @@ def export(
         raise UserError(f"{target} exists and is not empty. Choose another --out, or remove it.")
     hosts.on_first_host(lambda: check_renames(target.parent, "Export to a local folder, and copy that."))
     if not isinstance(run, Policy):
-        run = _adapted(run, step, mesh) if adapter else load_policy(run, dtype, mesh=mesh, step=step, quantize="none")
+        read_as = "float32" if rank else dtype
+        run = _adapted(run, step, mesh) if adapter else load_policy(run, read_as, mesh=mesh, step=step, quantize="none")
+    for name in not_finite(run) if adapter else ():
+        raise UserError(f"The weight {name} holds NaN or infinity. Take an earlier checkpoint with --step.")
     source = run.origin.require()
     with new_folder(target) if hosts.is_first_host() else contextlib.nullcontext(target) as folder:
         _describe(source, folder, config=not adapter)
         if not adapter:
             hugging_face.write_weights(as_base(run, None, dtype), folder)
         else:
-            peft.write_adapter(run, folder, run.origin.base or str(target.resolve() / BASE))
+            wrapped = bool(run.origin.base) and read_json(source / "config.json").get("model_type") in (
+                "gemma3",
+                "mistral3",
+            )
+            peft.write_adapter(run, folder, run.origin.base or str(target.resolve() / BASE), wrapped=wrapped)
             if not run.origin.base:
                 _describe(source, folder / BASE, config=True)
                 hugging_face.write_weights(as_base(without_adapters(run), None, dtype), folder / BASE)

@@ -108,13 +108,21 @@ class ModelSource:
         return self.run["config"]["quantize"] if self.run else None
 
     def load(
-        self, spec: ModelSpec, stored_as: str | None = None, *, thinking: bool = False, checksum: int | None = None
+        self,
+        spec: ModelSpec,
+        stored_as: str | None = None,
+        *,
+        thinking: bool = False,
+        checksum: int | None = None,
+        apart: bool | None = None,
     ) -> Policy:
         """The policy, with any adapters merged, and weights of the dtype `stored_as`: by default its arithmetic's.
 
-        Of a run that has gone on since, it takes the checkpoint with this `checksum`, if there is one.
+        Of a run that has gone on since, it takes the checkpoint with this `checksum`, if there is one. Rounding would
+        erase a small adapter, so by default those stay `apart`, frozen, from weights that are not in float32.
         """
         dtype = stored_as or spec.dtype
+        apart = dtype != "float32" if apart is None else apart
         if not self.exists:
             raise UserError(f"The model {self.name} is made for a task. Train it first, and name that run.")
         if self.copy:
@@ -124,7 +132,7 @@ class ModelSource:
         elif self.run:
             with Checkpoints(checkpoint_location(self.folder.parent, self.run["config"])) as checkpoints:
                 for step in [self.step] if checksum is None else checkpoints.steps[::-1]:
-                    policy = as_base(self.restore(checkpoints, step, spec), spec.quantize, dtype)
+                    policy = as_base(self.restore(checkpoints, step, spec), spec.quantize, dtype, apart=apart)
                     if checksum is None or fingerprint(policy) == checksum:
                         break
         elif self.beneath:
@@ -134,7 +142,7 @@ class ModelSource:
             # A run that has a checksum of these weights has trained with their head tied, and must go on so.
             folder = hugging_face.find_model(self.name, weights=True)
             policy = hugging_face.read_weights(folder, spec, dtype, check_tie=checksum is None)
-        for name in not_finite(policy := as_base(policy, spec.quantize, dtype)):
+        for name in not_finite(policy := as_base(policy, spec.quantize, dtype, apart=apart)):
             raise UserError(
                 f"The weight {name} of {self.name} holds NaN or infinity. Download or export the model again, or take "
                 "an earlier checkpoint with --step."
@@ -159,7 +167,8 @@ class ModelSource:
             source = dataclasses.replace(self, copy=Copy(checkpoints.location, "model", run["frozen_rank"]))
         else:
             source = self.find(run["base"])
-        base = source.load(ModelSpec(source.architecture, spec.mesh, quantize=self.quantize), checksum=checksum)
+        plain = ModelSpec(source.architecture, spec.mesh, quantize=self.quantize)
+        base = source.load(plain, checksum=checksum, apart=bool(run["frozen_rank"]))
         if fingerprint(base) != checksum:
             raise UserError(f"The adapters in {self.name} are for {run['base']}, which has changed since. Put it back.")
         spec = dataclasses.replace(spec, quantize=self.quantize, frozen_rank=base.spec.frozen_rank)

@@ -36,7 +36,7 @@ _READ_BY = {
 }
 # A run that was stored without one of these settings had this value.
 _ADDED: Json = {
-    **dict.fromkeys(["loss", "optimizer", "mixture", "table", "table_weights", "teacher"]),
+    **dict.fromkeys(["loss", "optimizer", "mixture", "table", "table_weights", "teacher", "eval_fold"]),
     **{"importance_cap": 0.0, "free_form": True, "teacher_coef": 1.0, "table_front": False, "loss_options": {}},
     **{"closing_tags": True, "staleness": 0, "sampler_devices": 0, "quantize": None, "curriculum": "uniform"},
 }

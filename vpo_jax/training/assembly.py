@@ -31,7 +31,7 @@ from vpo_jax.training.advantages import Estimator
 from vpo_jax.training.evaluator import Evaluator
 from vpo_jax.training.learner import Learner
 from vpo_jax.training.mixture import hint_for
-from vpo_jax.training.planning import Part, Run, open_tasks, plan_run, warn_of_unread
+from vpo_jax.training.planning import OpenTask, Part, Run, open_tasks, plan_run, warn_of_unread
 from vpo_jax.training.rollout import Actor
 from vpo_jax.training.signals import StopRequest
 from vpo_jax.types import Json
@@ -71,6 +71,7 @@ class Checked(NamedTuple):
     teacher: ModelSource | None
     estimator: Estimator
     description: Json
+    tasks: Mapping[str, OpenTask]
 
     @property
     def lessons(self) -> dict[str, Lesson]:
@@ -84,7 +85,16 @@ def check_run(config: TrainConfig) -> Checked:
     run = plan_run(config, tasks, source.architecture)
     teacher, estimator = find_teacher(run), Estimator(run.parts)
     estimator.check()
-    return Checked(config, run, source, teacher, estimator, _describe(run, config))
+    return Checked(config, run, source, teacher, estimator, _describe(run, config), tasks)
+
+
+def starting_checksums(checked: Checked) -> Json:
+    """Of the model and any teacher as they are now. It reads their weights."""
+    found: Json = {"checksums": {}}
+    for role, source in ("model", checked.source), ("teacher", checked.teacher):
+        if source and source.exists:
+            _load(checked.run, role, source, found, None)
+    return dict(found["checksums"])
 
 
 def has_finished(config: TrainConfig) -> bool:
@@ -95,7 +105,7 @@ def has_finished(config: TrainConfig) -> bool:
     if not (stored := stored_run(config)):
         hosts.on_first_host(lambda: check_unused(Path(config.out or "").expanduser()))
         return False
-    config, run, *_, description = check_run(config)
+    config, run, *_, description, _ = check_run(config)
     with contextlib.ExitStack() as stack:
         progress = RunFolder(description, config, stack).progress
     same = all(stored["config"][role] == description["config"][role] for role in ("model", "teacher"))
@@ -106,7 +116,7 @@ def open_run(config: TrainConfig) -> Components:
     """For a config, resumed from its folder if that holds the run. What is quick to check comes first."""
     if not stored_run(config):
         warn_of_unread(config)
-    config, run, source, teacher, estimator, description = checked = check_run(config)
+    config, run, source, teacher, estimator, description, _ = checked = check_run(config)
     plan = run.plan
     if (out := plan.output.out) and plan.schedule.eval_every:
         hosts.on_first_host(lambda: [check_folder(Path(out, "eval", name).expanduser()) for name in run.parts])
@@ -210,7 +220,9 @@ def _load(run: Run, role: str, source: ModelSource, description: Json, folder: R
     plan, stored = run.plan, folder.stored["checksums"].get(role) if folder and folder.stored else None
     spec = run.spec(source.architecture, teacher=role == "teacher")
     trained = role == "model" and not plan.model.lora_rank
-    policy = source.load(spec, "float32" if trained else None, thinking=plan.model.thinking, checksum=stored)
+    apart = bool(folder.stored["frozen_rank"]) if folder and folder.stored and role == "model" else None
+    how: Json = {"thinking": plan.model.thinking, "checksum": stored, "apart": False if role == "teacher" else apart}
+    policy = source.load(spec, "float32" if trained else None, **how)
     description["checksums"][role] = fingerprint(policy)
     if folder and source.is_transient:
         folder.keep_copy(role, policy.params)

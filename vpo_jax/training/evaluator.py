@@ -12,7 +12,7 @@ from vpo_jax.evaluation.evaluate import save_evaluation
 from vpo_jax.evaluation.metrics import Summary, summarize
 from vpo_jax.evaluation.mixture import combine
 from vpo_jax.evaluation.plan import training_label
-from vpo_jax.evaluation.pools import TestSet, sample_candidates
+from vpo_jax.evaluation.pools import TestSet, in_fold, sample_candidates
 from vpo_jax.files import differences
 from vpo_jax.model.policy import Policy
 from vpo_jax.store.description import records_checksum
@@ -34,6 +34,7 @@ class Evaluator:
         for name, part in actor.parts.items():
             tests = TestSet(
                 records=part.tests,
+                among=in_fold(part.tests, (), own.eval_fold) if own.eval_fold else (),
                 prompts=own.eval_prompts,
                 candidates=part.test_candidates,
                 goal=part.method.goal,

@@ -1,8 +1,8 @@
 """The settings of a sweep's runs: each combination of what is varied, with its name and its row in the table."""
 
-import collections
 import dataclasses
 import itertools
+import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping
@@ -35,9 +35,10 @@ def arms_of(config: TrainConfig, sweep: SweepConfig) -> dict[str, Arm]:
         check_choice("flag to compare, among those that are varied:", name, axes)
     compared = sweep.compare or [x for x in axes if not _are_numbers((sweep.vary or {})[x])] or list(axes)[:1]
     streams = {name: list(x) for name in ("data", "eval_data") if isinstance(x := getattr(config, name), Iterator)}
+    groups_first = sorted(axes, key=lambda name: not isinstance((sweep.vary or {})[name], Mapping))  # The others win.
     combinations = [
-        (dict(zip(axes, labels, strict=True)), _changed(config, streams, *map(dict.get, axes.values(), labels)))
-        for labels in itertools.product(*axes.values())
+        (labels, _changed(config, streams, *(axes[name][labels[name]] for name in groups_first)))
+        for labels in (dict(zip(axes, own, strict=True)) for own in itertools.product(*axes.values()))
     ]
     options = {name for _, own in combinations for name in find_method(own.method).options}
     arms = {}
@@ -47,7 +48,7 @@ def arms_of(config: TrainConfig, sweep: SweepConfig) -> dict[str, Arm]:
         kept = {name: x for name, x in (own.method_options or {}).items() if name not in idle}
         words = {name: label if name == "method" else f"{name}={label}" for name, label in labels.items()}
         words |= {name: labels[name] for name in labels if isinstance((sweep.vary or {})[name], Mapping)}
-        row = ",".join(words[name] for name in words if name in compared) or _label(own.method)
+        row = ",".join(words[name] for name in words if name in compared) or _label(own.method) or "own"
         tuned = {name: label for name, label in labels.items() if name not in compared}
         name = _folder_name(",".join([row, *(words[name] for name in tuned)]))
         arms[name] = Arm(row, dataclasses.replace(own, method_options=kept or None), tuned)
@@ -67,12 +68,10 @@ def _choices(name: str, values: Values) -> dict[str, Record]:
     if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or not len(values):
         raise UserError(f"{name} is to vary over {values!r}. Give a list of values, or a dict of named settings.")
     values = [x.item() if hasattr(x, "item") else x for x in values]  # as from np.geomspace
-    for label, count in collections.Counter(map(_label, values)).items():
-        if count > 1:
-            raise UserError(
-                f"{count} values of {name} have the name {label!r}. Give each once, or name them in a dict."
-            )
-    return {_label(value): {name: value} for value in values}
+    labels = [_label(without_secrets({name: value})[name]) for value in values]
+    if len(set(labels) - {""}) < len(labels):
+        raise UserError(f"The values of {name} lack names of their own. Give each once, or name them in a dict.")
+    return {label: {name: value} for label, value in zip(labels, values, strict=True)}
 
 
 def _are_numbers(values: Values) -> bool:
@@ -80,9 +79,13 @@ def _are_numbers(values: Values) -> bool:
 
 
 def _label(value: Value) -> str:
+    """Empty for an object without a name, whose text may hold its address or its secrets."""
     if isinstance(value, Mapping):
-        return "+".join(f"{name}={x}" for name, x in without_secrets(value).items())
-    return f"{value:.10g}" if isinstance(value, float) else str(getattr(value, "__name__", value))[:80]
+        return "+".join(f"{name}={_label(x)}" for name, x in value.items()) or "none"
+    if isinstance(value, list | tuple):
+        return "+".join(map(_label, value))[:80]
+    plain = isinstance(value, str | int | os.PathLike | None)
+    return f"{value:.10g}" if isinstance(value, float) else str(value if plain else getattr(value, "__name__", ""))
 
 
 def _folder_name(text: str) -> str:

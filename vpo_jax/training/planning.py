@@ -119,6 +119,10 @@ def plan_run(
             parts[part] = Part(plan.parts[part], setup, method.prepared(setup, options), own.tests)
     if loss and loss.reads_teacher and not config.teacher:
         raise UserError("The loss reads tokens.teacher_logprobs. Pass --teacher=RUN_OR_MODEL.")
+    if config.curriculum == "informative" and (config.teacher or config.group_size == 1) and not method.supervised:
+        raise UserError(
+            "With a teacher or groups of one, no problem stands out as informative. Leave out --curriculum."
+        )
     loss = loss or Loss.clipped(plan.loss.clipping, cispo=config.loss == CISPO)
     if head := next(iter(parts.values())).method.head:
         check_head(head, shape.width)
@@ -236,6 +240,7 @@ def _make_plan(
             eval_every=config.eval_every,
         ),
         validation=sections.Validation(
+            eval_fold=config.eval_fold,
             eval_prompts=config.eval_prompts,
             eval_pool=config.eval_pool,
             eval_temperature=_given(config.eval_temperature, preset.eval_temperature),

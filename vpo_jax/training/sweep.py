@@ -11,17 +11,15 @@ from vpo_jax import hosts
 from vpo_jax.config.evaluation import EvalConfig
 from vpo_jax.config.settings import Data, TrainConfig
 from vpo_jax.config.sweep import SweepConfig, Values
-from vpo_jax.data.held_out import is_training_data
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import problem_checksum
 from vpo_jax.evaluation.pools import in_fold
 from vpo_jax.evaluation.verdict import Verdict, usual_metrics
 from vpo_jax.evaluation.verdict_page import check_outputs, sections_of, write_verdict
 from vpo_jax.files import FolderTakenError, new_folder, require_same
-from vpo_jax.methods.base import find_method
 from vpo_jax.store.description import changes, has_begun, read_description, records_checksum
 from vpo_jax.tasks.records import open_records
-from vpo_jax.training.assembly import Checked, check_run, has_finished
+from vpo_jax.training.assembly import Checked, check_run, has_finished, starting_checksums
 from vpo_jax.training.grid import BASE, arms_of
 from vpo_jax.training.trials import Trial, Trials
 from vpo_jax.types import Json
@@ -55,6 +53,8 @@ class Sweep:
     def __init__(self, config: TrainConfig, own: SweepConfig) -> None:
         if not config.out:
             raise UserError("The sweep needs a folder. Pass --out=runs/NAME.")
+        own = dataclasses.replace(own, test_data=list(own.test_data)) if isinstance(own.test_data, Iterator) else own
+        self._checksums: dict[Hashable, Json] = {}
         self._own, self._folder, self._arms = own, Path(config.out).expanduser(), arms_of(config, own)
         self._seeds = range(config.seed, config.seed + own.seeds)
         self.runs = [(arm, seed) for seed in self._seeds for arm in self._arms]
@@ -87,7 +87,7 @@ class Sweep:
             f"{len(self._arms)} settings were trained under {len(self._seeds)} seeds. The figures are from {problems} "
             "test problems, which had no say in the choice of settings."
         )
-        about += " base is the starting model, asked as the first method is." * (BASE in verdict.rows)
+        about += " base is the first method's starting model, asked as that method is."
         label = {"headline": self._metric, "problems": problems}
         write_verdict(self._folder, verdict, label, f"Sweep {self._folder.name}", {"": [about], **sections_of(verdict)})
 
@@ -103,6 +103,8 @@ class Sweep:
     def _checked(self) -> dict[str, Checked]:
         """Each arm as a new run, with its unseen records."""
         hosts.on_first_host(lambda: check_outputs(self._folder))
+        if hosts.on_first_host((self._folder / "study.json").exists):
+            raise UserError(f"{self._folder} holds a study. Choose another --out.")
         found, subjects = {}, dict[str, Hashable]()
         for name, arm in self._arms.items():
             with _about(name):
@@ -122,16 +124,17 @@ class Sweep:
                     in_fold(part.tests, (), fold)
                 continue
             tests = set(map(problem_checksum, open_records(part.setup.task, data, "test")))
-            if is_training_data(data, checked.config.data) or tests <= set(map(problem_checksum, part.tests)):
-                raise UserError("--test_data needs records that neither training nor validation sees. Give it others.")
+            seen = [*part.tests, *(() if checked.config.data is None else part.setup.records)]
+            if count := len(tests & set(map(problem_checksum, seen))):
+                raise UserError(f"Training or validation sees {count} records of --test_data. Take them out of either.")
 
     def _trials(self, runs: Sequence[tuple[str, int]], *, base: bool = False) -> list[Trial]:
         """All are checked, also against what their folders hold, before a model is made."""
         starts = {name: _start_of(checked) for name, checked in self._checked.items()}
         for arm, seed in runs:
             with _about(f"{arm}, seed {seed}"):
-                hosts.on_first_host(functools.partial(self._check_stored, arm, seed))
-        if base and len({(starts[name], _subject(x)) for name, x in self._checked.items()}) == 1:
+                self._check_stored(arm, seed)
+        if base:
             runs = sorted([*((BASE, seed) for seed in self._seeds), *runs], key=lambda run: run[1])
         models = {
             start: self._model([x for x in starts if starts[x] == start]) for start in dict.fromkeys(starts.values())
@@ -145,14 +148,21 @@ class Sweep:
 
     def _check_stored(self, arm: str, seed: int) -> None:
         """A run alone would keep the settings that are left out. Here it must not differ from a new one."""
-        folder, wanted = self._folder / f"seed-{seed}" / arm, self._checked[arm].description
-        if has_begun(folder) and (stored := read_description(folder)):
-            own = {name: stored["config"][name] for name in ("seed", "model", "warm_start_steps", "checkpoint_dir")}
-            found = changes(stored, wanted | {"config": wanted["config"] | own, "checksums": {}})
-            for name in "steps", "token_budget":
-                there, here = (x["config"][name] or float("inf") for x in (stored, wanted))
-                found += [f"{name} is {there} there and only {here} here"] * (there > here)
-            require_same(folder, "run", found)
+        folder, checked = self._folder / f"seed-{seed}" / arm, self._checked[arm]
+        if not (stored := hosts.on_first_host(lambda: has_begun(folder) and read_description(folder))):
+            return
+        wanted, model = checked.description, checked.run.plan.model
+        if (start := (model, checked.run.plan.machine)) not in self._checksums:
+            self._checksums[start] = starting_checksums(checked)
+        own = {name: stored["config"][name] for name in ("seed", "model", "warm_start_steps", "checkpoint_dir")}
+        now = {"config": wanted["config"] | own, "checksums": wanted["checksums"] | self._checksums[start]}
+        found = changes(stored, now) or [
+            f"its {x} has been edited" for x in wanted["code"] if stored["code"].get(x) != wanted["code"][x]
+        ]
+        for name in "steps", "token_budget":
+            there, here = (x["config"][name] or float("inf") for x in (stored, wanted))
+            found += [f"{name} is {there} there and only {here} here"] * (there > here)
+        require_same(folder, "run", found)
 
     def _model(self, arms: Sequence[str]) -> Json:
         """The settings that name these arms' starting model. The tiny policy is made once, and serves every seed."""
@@ -173,12 +183,13 @@ class Sweep:
             row, config, _ = self._arms[arm]
             own = {"steps": plan.schedule.steps, "token_budget": plan.schedule.token_budget, **model}
             own["checkpoint_dir"] = config.checkpoint_dir and f"{str(config.checkpoint_dir).rstrip('/')}/{place}"
+            own["eval_fold"] = "validation" if self._own.test_data is None else None
             own["best_metric"] = config.best_metric if config.eval_every else None
             training = dataclasses.replace(config, **own, seed=seed, out=folder)
-        unseen, config = {}, find_method(checked.config.method).with_defaults(checked.config)
-        for name, part in config.parts.items():
+        unseen, config = {}, checked.config
+        for name, (part, *_) in checked.tasks.items():
             stored = plan.settings(name)
-            settings: Json = {"task": part.task or stored["task"], "task_options": part.task_options, "seed": seed}
+            settings: Json = {"task": part.task, "task_options": part.task_options, "seed": seed}
             settings |= {"data": part.data if part.eval_data is None else part.eval_data, "pool": config.eval_pool}
             settings |= {x: getattr(config, x) for x in _MACHINE} | {"prompts": config.eval_prompts}
             settings["mesh"] = None if config.sampler_devices else config.mesh

@@ -13,13 +13,14 @@ import jax
 from vpo_jax import hosts
 from vpo_jax.config.evaluation import EvalConfig
 from vpo_jax.config.settings import TrainConfig
+from vpo_jax.credentials import without_secrets
 from vpo_jax.errors import UserError, check_choice
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt, read_candidates, write_candidates
 from vpo_jax.evaluation.evaluate import joined, measure_parts
 from vpo_jax.evaluation.metrics import Estimates
 from vpo_jax.evaluation.plan import EvalPlan
 from vpo_jax.evaluation.runs import read_metrics
-from vpo_jax.evaluation.saving import TABLE, check_folder
+from vpo_jax.evaluation.saving import TABLE, check_folder, set_aside
 from vpo_jax.evaluation.verdict import Row, Tested
 from vpo_jax.files import differences
 from vpo_jax.store.logs import read_log
@@ -73,12 +74,16 @@ class Trials:
                     check_choice("best_metric", metric, found, listed=[x for x in found if "/" not in x])
 
     def choice(self, row: str, metric: str) -> tuple[list[Trial], float | None]:
-        """The trials of a row's best arm, and its temperature. An arm that lost a seed yields to those that did not."""
+        """The trials of a row's best arm, and its temperature.
+
+        An arm that lost a seed yields to those that did not, and a tie goes to the better mean score.
+        """
         arms: dict[str, list[Trial]] = {}
         for trial in (x for x in self.trials if x.row == row and x not in self.failed):
             arms.setdefault(trial.arm, []).append(trial)
         options = [(own, x) for own in arms.values() for x in own[0].temperatures]
-        return max(options, key=lambda x: (len(x[0]), self._mean(x[0], x[1], metric)), default=([], None))
+        ranks = [(len(own), self._mean(own, x, metric), self._mean(own, x, "best@1")) for own, x in options]
+        return options[ranks.index(max(ranks))] if options else ([], None)
 
     def test(self) -> dict[str, Row]:
         """Only what validation has chosen sees the test problems."""
@@ -163,7 +168,7 @@ class Trials:
             known = isinstance(error, UserError)
             if not self.go_on or (jax.process_count() > 1 and not known):  # The other hosts may not have met it.
                 raise
-            self.failed[trial] = str(error) if known else f"{type(error).__name__}: {error}"
+            self.failed[trial] = without_secrets({"": f"{type(error).__name__}: " * (not known) + str(error)})[""]
             _log.warning("%s has failed, and the others go on: %s", trial, self.failed[trial])
 
 
@@ -171,14 +176,17 @@ def sample_once(configs: Mapping[str, EvalConfig]) -> None:
     """Makes the tables that are not yet in their `out`. The configs are of one model."""
     plans = {name: EvalPlan.open(config, inside_run=None) for name, config in configs.items()}
     pool = next(iter(configs.values())).pool
-    lacking = hosts.on_first_host(lambda: [name for name, plan in plans.items() if not _is_made(plan, pool)])
+    lacking = hosts.on_first_host(lambda: [name for name, plan in plans.items() if not _kept(plan, pool)])
     measure_parts({name: plans[name] for name in lacking}, pool)
 
 
-def _is_made(plan: EvalPlan, pool: int) -> bool:
-    """The folder may have moved, with the files within it. `vpo eval` may have measured its run otherwise since."""
-    folder, wanted = Path(str(plan.out)), plan.label | {"pool": pool}
-    if not ((stored := check_folder(folder)) and (folder / TABLE).exists()):
+def _kept(plan: EvalPlan, pool: int) -> bool:
+    """Whether the folder has the plan's table, though it may have moved with its files. Any other is set aside."""
+    folder, wanted = Path(str(plan.out)), {"fold": None, **plan.label, "pool": pool}
+    if not (stored := check_folder(folder)):
         return False
-    same_model = Path(stored["model"]).name == Path(plan.label["model"]).name
-    return same_model and not differences(stored, {x: wanted[x] for x in wanted if x not in ("model", "data")})
+    same = (folder / TABLE).exists() and Path(stored["model"]).name == Path(plan.label["model"]).name
+    if same and not differences({"fold": None} | stored, {x: wanted[x] for x in wanted if x not in ("model", "data")}):
+        return True
+    set_aside(folder)
+    return False

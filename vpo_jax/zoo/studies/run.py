@@ -176,7 +176,7 @@ def _rows(call: Call) -> dict[str, Row]:
     trials.train()
     rows = trials.test()
     for own in trials.trials:
-        rows[own.row] = rows[own.row]._replace(seeds={call.seed: _completed(study, trials, own, rows[own.row])})
+        rows[own.row] = Row({call.seed: _completed(study, trials, own, rows[own.row])})
     return rows | {name: Row({call.seed: Tested(x, {})}, name) for name, x in study.references(call).items()}
 
 
