@@ -2,8 +2,7 @@
 
     python benchmarks/curriculum.py --out=runs/curriculum
 
-Three quarters of the training mazes earn nothing, as a stand-in for problems that are beyond a model. With
---nohopeless they all count, and groups lose their gradient only as the policy settles.
+Three quarters of the training mazes earn nothing, as a stand-in for problems that are beyond a model.
 """
 
 import numpy as np
@@ -16,7 +15,6 @@ from vpo_jax.zoo import tiny
 from vpo_jax.zoo.tasks.vpo.maze import Maze
 
 flags.DEFINE_string("out", "runs/curriculum", "the sweep's folder")
-flags.DEFINE_bool("hopeless", True, "whether three quarters of the training mazes earn nothing")
 flags.DEFINE_integer("seed", 0, "the first")
 flags.DEFINE_integer("seeds", 3, "of each way of sampling")
 FLAGS = flags.FLAGS
@@ -34,7 +32,7 @@ def main(_: list[str]) -> None:
     config = vpo_jax.TrainConfig(
         task=Hopeless,
         model=tiny.warm_start({"": Lesson(maze, mazes)}, seed=0),
-        data=[{**mazes[i], "hopeless": FLAGS.hopeless and i % 4 > 0} for i in range(400)],
+        data=[{**mazes[i], "hopeless": i % 4 > 0} for i in range(400)],
         eval_data=list(maze.records("test")),
         method="grpo",
         steps=200,

@@ -25,8 +25,8 @@ print(json.dumps({x.name: x.version for x in importlib.metadata.distributions()}
 """
 
 
-@pytest.mark.parametrize(  # The slow ones run studies and sweeps, which have tests of their own.
-    "path", [pytest.param(x, id=x.stem, marks=[pytest.mark.slow] * (x.name[0] in "257")) for x in NOTEBOOKS]
+@pytest.mark.parametrize(  # The slow ones train, as other tests do.
+    "path", [pytest.param(x, id=x.stem, marks=[pytest.mark.slow] * (x.name[0] not in "14")) for x in NOTEBOOKS]
 )
 def test_a_notebook_runs_at_a_reduced_size_and_plots(path, tmp_path, monkeypatch):
     notebook = nbformat.read(path, as_version=4)

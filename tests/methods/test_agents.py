@@ -16,6 +16,7 @@ def train(out, **settings):
 
 
 @pytest.mark.parametrize("method", ["vpr", "mc_pr"])
+@pytest.mark.slow
 def test_a_game_trains_and_logs_its_oracle(tmp_path, method):
     options = {"task": "tictactoe", "task_options": {"oracle_flip": 0.5}} | (
         {"value_rollouts": 2} if method == "mc_pr" else {}
@@ -26,6 +27,7 @@ def test_a_game_trains_and_logs_its_oracle(tmp_path, method):
     assert sum(share for name, share in lines[0].items() if name.startswith("stop/")) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_rlvp_resumes_evaluates_and_reports_marked_transcripts(tmp_path):
     whole = metrics_of(train(tmp_path / "whole", **AGENT))
     train(tmp_path / "run", **AGENT, steps=1)

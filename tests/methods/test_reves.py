@@ -48,6 +48,7 @@ def test_the_mix_keeps_its_shares_and_balances_verdicts(balance, right):
     assert reves.mix(rows[:1], 0, 8, 0.25, 0.5, balance) == rows[:1] * 8
 
 
+@pytest.mark.slow
 def test_the_augmented_set_is_saved_and_a_run_resumes_inside_an_epoch(run):
     whole = run("whole")
     lines, rows = metrics_of(whole), read_lines(whole / "revisions/epoch-1.jsonl")

@@ -133,6 +133,7 @@ def test_an_adapter_that_is_more_than_lora_on_projections_is_refused(tmp_path, s
         vpo_jax.load_policy(tmp_path / "adapter")
 
 
+@pytest.mark.slow
 def test_a_quantized_run_resumes_is_evaluated_as_trained_and_starts_another(run, config, tmp_path):
     own = {"quantize": "nf4", "lora_rank": 2, "learning_rate": 1e-2, "model": run("full", steps=1)}
     whole = run("whole", **own)

@@ -173,7 +173,7 @@ def test_the_trainer_takes_the_source_and_the_sampler_that_it_is_given(config, t
     def start():
         given = open_run(config(kl_coef=0.0))
         source = given.actor.sources[""]
-        source.observe = lambda groups: source.state.update(seen=source.state.get("seen", 0) + len(groups))
+        source.observe = lambda groups, _: source.state.update(seen=source.state.get("seen", 0) + len(groups))
         return vpo_jax.Trainer(dataclasses.replace(given, actor=dataclasses.replace(given.actor, sampler=Scripted)))
 
     for _ in range(2):

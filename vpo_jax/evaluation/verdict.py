@@ -15,7 +15,7 @@ import numpy as np
 from vpo_jax.evaluation.candidates import CandidateRow, by_prompt
 from vpo_jax.evaluation.curves import History
 from vpo_jax.evaluation.metrics import Estimates, curve_ks, measure_prompts
-from vpo_jax.evaluation.sections import cell, union
+from vpo_jax.evaluation.sections import cell
 from vpo_jax.evaluation.transcript import text_table
 from vpo_jax.types import Json, Record
 
@@ -188,13 +188,13 @@ def cost(row: Row, metric: str) -> dict[str, float]:
 
 def usual_metrics(found: Sequence[Estimates], headline: str) -> list[str]:
     """A few that tell most about a policy, if there is room for only one table."""
-    known = union(x.metrics for x in found)
     largest = max((k for x in found for k in x.ks("best")), default=1)
     wanted = [headline, "best@1", f"best@{largest}", "pass@1", "violation_free", "diversity"]
     weighted = f"weighted_best@{largest}"
     if any(abs(x.metrics[weighted] - x.metrics[f"best@{largest}"]) > 1e-9 for x in found if weighted in x.metrics):
         wanted.insert(3, weighted)
-    return [name for name in dict.fromkeys(wanted) if name in known]
+    varying = [name for name in wanted if len({x.metrics[name] for x in found if name in x.metrics}) > 1]
+    return list(dict.fromkeys([headline, *varying]))
 
 
 def _only(tested: Tested, metrics: Sequence[str]) -> Tested:

@@ -12,7 +12,7 @@ from vpo_jax.evaluation import plots
 from vpo_jax.evaluation.curves import STEP_BAND, Panel, over_evaluations, over_runs
 from vpo_jax.evaluation.metrics import Estimates
 from vpo_jax.evaluation.page import Block, Notice, Table, check_page, write_page
-from vpo_jax.evaluation.sections import PAIRED, best_at_k_panels, cell, curve_blocks, families_of, union
+from vpo_jax.evaluation.sections import FAMILIES, PAIRED, best_at_k_panels, cell, curve_blocks, families_of, union
 from vpo_jax.evaluation.verdict import Row, Tested, Verdict, call, cost, difference, over_seeds
 from vpo_jax.files import read_json, write_json, write_lines
 from vpo_jax.types import Record
@@ -60,7 +60,7 @@ def sections_of(verdict: Verdict, curves: Sequence[str] = CURVES, families: Sequ
     if not all(metric in x.problems for x in _tested(verdict) for metric in verdict.metrics if metric in x.metrics):
         results.append("A figure that is no mean over problems has an interval over seeds alone, if they differ in it.")
     for family in families_of(figures.values()) if families is None else families:
-        caption = f"The best that a search of k candidates gets. Bands are {interval}."
+        caption = f"{FAMILIES.get(family, f'{family}@k, as in the table.')} Bands are {interval}."
         results += curve_blocks(best_at_k_panels(figures, family), styles, caption, "at the largest k")
     paired: list[Block] = []
     if (table := differences_table(verdict)).rows:
@@ -72,12 +72,14 @@ def sections_of(verdict: Verdict, curves: Sequence[str] = CURVES, families: Sequ
     # A run that samples nothing logs its demonstrations, which say nothing of its policy.
     histories = {name: own for name, own in histories.items() if own[0] and own[0][-1].get("sampled_tokens", 1)}
     panels = [Panel(metric, {name: over_runs(own, metric) for name, own in histories.items()}) for metric in curves]
+    costs = _costs(verdict)
     band = "A line is the seeds' mean, each smoothed, and its band runs from the lowest seed to the highest."
     training = [*curve_blocks(panels, styles, f"The policy's own training episodes. {band if several else STEP_BAND}")]
     return {
         "Results": results,
         "Paired differences": paired,
-        "Training": [*training, *_progress(verdict, styles, interval), *[x for x in [_costs(verdict)] if x.rows]],
+        "Training": [*training, *_progress(verdict, styles, interval)],
+        "Cost": [costs, "The seconds include compiling, which falls on the first runs."] if costs.rows else [],
         "Validation": list(_validation(verdict)),
         "Each seed": list(_each_seed(verdict)) * several,
     }

@@ -143,7 +143,7 @@ class Actor:
             useful = self.estimator.informative(interleave({name: groups}), number)
             return {group.problem.index for group in itertools.compress(groups, useful)}
 
-        source.observe([*step.drawn, *groups], informative)
+        source.observe(list(dict.fromkeys([*step.drawn, *groups])), informative)
         return groups, Collected(
             source=_copy(source.state),
             memory=_copy(step.memory),

@@ -51,6 +51,7 @@ def test_the_best_of_k_under_unseen_weights_is_the_mean_over_all_subsets():
     assert 0.5 < found["fixed_ceiling"] < found["ceiling"] <= 1
 
 
+@pytest.mark.slow
 def test_a_policy_is_tested_at_its_best_temperature_and_a_second_call_samples_nothing(tmp_path, monkeypatch):
     study = shrink(monkeypatch, "maze_hard", ["multi_axis"], warm_start_steps=60, temperatures=(9.0, 1.0))
     results = vpo_jax.run_study("maze_hard", out=tmp_path)
@@ -66,6 +67,7 @@ def test_a_policy_is_tested_at_its_best_temperature_and_a_second_call_samples_no
     assert vpo_jax.run_study("maze_hard", out=tmp_path) == results
 
 
+@pytest.mark.slow
 def test_a_distilled_arm_learns_from_its_sources_search_and_is_charged_for_it(tmp_path, monkeypatch):
     monkeypatch.setattr("vpo_jax.zoo.studies.distil._SEARCHED", 8)
     shrink(monkeypatch, "distil", ["vpo_pool", "vpo_pool_distilled"], warm_start_steps=60, temperatures=(1.0,))
@@ -123,6 +125,7 @@ def test_the_queries_study_has_rows_without_a_model_and_its_rates_are_chosen_wit
     assert found["recall@6"] == stored["metrics"]["recall@6"] and stored["data"].endswith("validation.jsonl")
 
 
+@pytest.mark.slow
 def test_in_the_study_of_sets_the_warm_start_writes_three_answers_too(tmp_path, monkeypatch):
     shrink(monkeypatch, "protoqa_sets", ["vpo_pool_sets"], temperatures=(1.0,))
     task = make_task("protoqa", small=True)

@@ -11,7 +11,7 @@ from vpo_jax.zoo.studies import run
     ("name", "task", "promised"),
     [
         ("vpr", "tictactoe", {"success"}),
-        ("rlvp", "fileops", {"success", "violation_free"}),
+        pytest.param("rlvp", "fileops", {"success", "violation_free"}, marks=pytest.mark.slow),
         pytest.param("reves", "mini_sudoku", {"solved@1", "solved@8", "resampled@8", "mcts@8"}, marks=pytest.mark.slow),
     ],
 )

@@ -25,7 +25,7 @@ def test_every_arm_of_a_study_is_a_valid_run(name):
             data = [RECORD] if study.model else None
             config = vpo_jax.TrainConfig(**study.training | settings, task=task, data=data)
             plan_of(dataclasses.replace(config, task_options={"small": True, **(config.task_options or {})}))
-            rates = [study.training["learning_rate"]] if task != "queries" else tries  # It tunes each arm's alike.
+            rates = tries if task == "queries" else [study.training["learning_rate"]]  # It tunes each arm's alike.
             assert config.learning_rate in rates or config.method == "sft"
 
 

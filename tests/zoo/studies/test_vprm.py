@@ -25,6 +25,7 @@ def test_the_methods_name_and_the_rewards_must_agree(caplog):
     assert "grpo is vprm" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_study_trains_each_arm_on_its_own_rewards(tmp_path, monkeypatch):
     quick = {"warm_start_steps": 0, "steps": 1, "prompts": 8, "pool": 8}  # so that few shapes are compiled
     monkeypatch.setattr(vprm, "VPRM", dataclasses.replace(vprm.VPRM, **quick))

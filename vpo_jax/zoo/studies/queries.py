@@ -25,8 +25,9 @@ _ARMS: dict[str, Json] = {
     "vpo_pool_sets": {"method": "vpo_pool", "k": 6, **_THREE},
 }
 _RATES = 3e-5, 1e-4
-# The best of queries_rates at 3e-5, under seed 0.
-_TEMPERATURES = dict.fromkeys([*_ARMS, "base"], 1.0) | {"base_sets": 0.7, "vpo": 0.7, "grpo": 1.4}
+# The best of queries_rates, under seed 0.
+_RATE_OF = dict.fromkeys(_ARMS, 3e-5) | dict.fromkeys(["multi_rlvr", "grpo"], 1e-4)
+_TEMPERATURES = dict.fromkeys([*_ARMS, "base"], 1.0) | {"base_sets": 0.7, "multi_rlvr": 1.4, "vpo": 0.7, "grpo": 1.4}
 _SFT: Json = {"demonstrations": 4, "learning_rate": 2e-4, "max_new_tokens": 128}
 _BASES: dict[str, Json] = {"base": {"max_new_tokens": 17}, "base_sets": {"max_new_tokens": 48, "candidates": 3}}
 _start = functools.partial(warm_start, stages={"warm_start": (1.0, _SFT)}, bases=_BASES)
@@ -70,15 +71,15 @@ QUERIES = Study(
         "model asked for three. Each method then takes {steps} steps of 4 questions × 12 queries, without KL. vpo, "
         "multi_rlvr and vpo_pool_sets write the 12 as 4 replies of 3. max_at_k, multi_axis and the vpo_pool arms "
         "train the best of 6.",
-        "The learning rate is 3e-5. The metrics are for {prompts} unseen questions, 6 queries each, at the temperature "
-        "that gave that policy the highest recall@6 on other questions, under seed 0. Seed {seed}.",
+        "The metrics are for {prompts} unseen questions, 6 queries each. Each method has the rate and the temperature "
+        "that gave it the highest recall@6 on other questions, under seed 0. Seed {seed}.",
     ),
     tasks=("queries",),
     model=MODEL,
     warm_start_steps=48,
     steps=24,
-    training={**RUNS, "kl_coef": 0.0, "learning_rate": 3e-5},
-    arms=_ARMS,
+    training={**RUNS, "kl_coef": 0.0},
+    arms={name: {**own, "learning_rate": _RATE_OF[name]} for name, own in _ARMS.items()},
     prompts=1000,
     pool=6,
     metrics=(*(f"recall@{k}" for k in _KS), "tokens@6", "truncated", "temperature", "sampled_tokens", "step_seconds"),
