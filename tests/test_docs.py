@@ -7,6 +7,7 @@ import runpy
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,7 @@ def checkout(tmp_path, monkeypatch):
     for folder in ("examples", "launch"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VPO_PYTHON", sys.executable)
 
 
 def check_vpo(name, arguments):

@@ -70,9 +70,9 @@ def test_each_record_is_seen_once_an_epoch(run, monkeypatch):
 def test_each_function_compiles_once_for_a_bucket(run, monkeypatch):
     compiled, shapes, gradient = Counter(), set(), update.gradient
 
-    def noting(policy, reference, batch, step, *, packed, **options):
+    def noting(policy, reference, batch, *rest, packed, **options):
         shapes.add((batch.prompts.tokens.shape, packed))
-        return gradient(policy, reference, batch, step, packed=packed, **options)
+        return gradient(policy, reference, batch, *rest, packed=packed, **options)
 
     def listen(event, _, **details):
         compiled[details.get("fun_name")] += event.endswith("jaxpr_to_mlir_module_duration")

@@ -64,7 +64,7 @@ class Loss:
     def of(cls, spec: object, given: Record) -> "Loss":
         """A user's loss. It is applied to one row at a time, so how a step is split cannot change its gradient."""
         if isinstance(spec, str) and not user_file.split_reference(spec, "loss"):
-            check_choice("loss", spec, [CISPO, "path/to/file.py:name"])
+            check_choice("loss", spec, [CISPO], listed=[f"--loss={CISPO}", "--loss=path/to/file.py:name"])
         own = user_file.load_function(spec, "loss")
         options = read_options("The loss", "loss_options", options_in([own]), given)
 
