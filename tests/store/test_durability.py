@@ -46,7 +46,11 @@ def steps_logged(out):
     return (out / "metrics.jsonl").read_bytes().count(b"\n") if (out / "metrics.jsonl").exists() else 0
 
 
-@pytest.mark.parametrize("own", [pytest.param(False, marks=pytest.mark.slow), True], ids=["built in", "own method, loss and optimizer, sampling ahead"])
+@pytest.mark.parametrize(
+    "own",
+    [pytest.param(False, marks=pytest.mark.slow), True],
+    ids=["built in", "own method, loss and optimizer, sampling ahead"],
+)
 def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(flags, whole, tmp_path, caplog, own):
     out = tmp_path / "killed"
     if own:
