@@ -214,7 +214,9 @@ def _write(call: Call, identity: Record, rows: dict[str, Row]) -> Verdict:
     title, *description = (text.format(**words) for text in (study.title, *study.description))
     tables = {name: own for name, row in rows.items() if (own := row.seeds[seeds[0]].candidates)}
     sections: Sections = {"": [*description], **sections_of(verdict, study.curves, study.families)}
-    episodes = [Excerpt(name, passages(own[0])) for name, own in tables.items()]
-    sections[f"Samples under seed {seeds[0]}"] = [*study.pictures(tables, verdict.figures), *episodes]
+    sections["Results"] += study.pictures(tables, verdict.figures)
+    sections[f"Each policy's first episode under seed {seeds[0]}"] = [
+        Excerpt(x, passages(tables[x][0])) for x in tables
+    ]
     write_verdict(call.folder, verdict, identity, title, sections)
     return verdict
