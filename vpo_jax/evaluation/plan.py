@@ -50,7 +50,7 @@ _ANY_CONTEXT = 2**30  # Only a server knows its own.
 # A folder holds evaluations of one thing. Those that differ in other settings are kept beside each other.
 _SUBJECT = "model", "endpoint", "task", "task_options", "data", "split", "temperature", "search"
 _MANNER = "free_form", "closing_tags", "thinking", "dtype", "quantize"
-_LIMITS = "max_new_tokens", "max_prompt_tokens", "max_context_tokens", *_MANNER
+INHERITED = "max_new_tokens", "max_prompt_tokens", "max_context_tokens", *_MANNER
 _log = logging.getLogger(__name__)
 
 
@@ -303,7 +303,7 @@ def with_tokenizer(task: Task, model_folder: Path) -> Task:
 def training_label(run: Record, tests: TestSet) -> Json:
     """What a run with these settings evaluates on during training, and how."""
     label = _label(run["task"], run["eval_data"] or run["data"], run["task_options"], run["eval_temperature"])
-    label |= {name: run[name] for name in _LIMITS} | _how_posed(tests)
+    label |= {name: run[name] for name in INHERITED} | _how_posed(tests)
     label |= {"fold": run["eval_fold"]} if run["eval_fold"] else {}
     return label | {"pool": run["eval_pool"], "top_k": 0, "top_p": 1.0, "during_training": True}
 

@@ -81,7 +81,7 @@ def sections_of(verdict: Verdict, curves: Sequence[str] = CURVES, families: Sequ
         "Training": [*training, *_progress(verdict, styles, interval)],
         "Cost": [costs, "The seconds include compiling, which falls on the first runs."] if costs.rows else [],
         "Validation": list(_validation(verdict)),
-        "Each seed": list(_each_seed(verdict)) * several,
+        "Each seed": list(_each_seed(verdict)) if several else [],
     }
 
 

@@ -12,7 +12,7 @@ from vpo_jax.methods.step import Setup
 from vpo_jax.rollouts.attempts import attempts_of
 from vpo_jax.sampling.padding import power_of_two
 from vpo_jax.tasks.base import SingleTurnTask, objectives_of
-from vpo_jax.training.credit import arrays_of, as_advantages, check_shapes
+from vpo_jax.training.credit import arrays_of, as_advantages, check_shapes, has_gradient
 from vpo_jax.training.mixture import positions_of
 from vpo_jax.training.planning import Part
 from vpo_jax.types import Advantages, Episode, Feedback, Group, Problem, Prompting, Reply, Rewards, Tree, Turn
@@ -119,8 +119,7 @@ class Estimator:
         """Whether each group gives a gradient. Under a learned baseline all do, so there its rewards must differ."""
         if any(part.method.head for part in self._parts.values()):
             return [len({x.rewards.tobytes() for x in group.episodes if not x.unscored}) > 1 for group in groups]
-        arrays = arrays_of(as_advantages(self.advantages(groups, step))).values()
-        return [any(x[b].any() for x in arrays) for b in range(len(groups))]
+        return has_gradient(as_advantages(self.advantages(groups, step)), len(groups))
 
     def check(self) -> None:
         """Traces each estimator on made-up episodes, unless its method collects its own, whose form is not known."""

@@ -28,6 +28,12 @@ def arrays_of(advantages: Advantages, *, targets: bool = False) -> dict[str, Tre
     }
 
 
+def has_gradient(advantages: Advantages, groups: int) -> list[bool]:
+    """Whether each group has an advantage that is not 0."""
+    arrays = arrays_of(advantages).values()
+    return [any(x[b].any() for x in arrays) for b in range(groups)]
+
+
 def check_shapes(advantages: Advantages, size: tuple[int, int], **lengths: Sequence[int] | range) -> None:
     """`lengths` are those that each level's last axis may have."""
     if not arrays_of(advantages):

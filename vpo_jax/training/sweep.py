@@ -13,6 +13,7 @@ from vpo_jax.config.settings import Data, TrainConfig
 from vpo_jax.config.sweep import SweepConfig, Values
 from vpo_jax.errors import UserError
 from vpo_jax.evaluation.candidates import problem_checksum
+from vpo_jax.evaluation.plan import INHERITED
 from vpo_jax.evaluation.pools import in_fold
 from vpo_jax.evaluation.verdict import Verdict, usual_metrics
 from vpo_jax.evaluation.verdict_page import check_outputs, sections_of, write_verdict
@@ -26,7 +27,6 @@ from vpo_jax.types import Json
 
 _TEMPERATURES = 0.7, 1.0, 1.4
 _MACHINE = "cache_tokens", "workers", "concurrency"
-_MANNER = "max_new_tokens", "max_prompt_tokens", "max_context_tokens", "free_form", "closing_tags", "thinking", "dtype"
 
 
 def sweep(
@@ -139,7 +139,8 @@ class Sweep:
         models = {
             start: self._model([x for x in starts if starts[x] == start]) for start in dict.fromkeys(starts.values())
         }
-        trials = [self._trial(arm, seed, models[_start_of(self._checked_of(arm))]) for arm, seed in runs]
+        starts[BASE] = next(iter(starts.values()))
+        trials = [self._trial(arm, seed, models[starts[arm]]) for arm, seed in runs]
         for trial in trials:
             with _about(str(trial)):
                 if trial.training:
@@ -196,7 +197,7 @@ class Sweep:
             if training:
                 settings |= {"run": folder, "part": name or None}
             else:
-                settings |= {x: stored[x] for x in (*_MANNER, "quantize")} | {"model": model["model"]}
+                settings |= {x: stored[x] for x in INHERITED} | {"model": model["model"]}
                 settings["candidates"] = checked.run.parts[name].test_candidates
             unseen[name] = EvalConfig(**settings)
         validation, test = ({x: dataclasses.replace(unseen[x], fold=y) for x in unseen} for y in ("validation", "test"))

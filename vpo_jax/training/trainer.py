@@ -130,8 +130,8 @@ class Trainer:
 
         learned = self._learner.train(minibatches(groups, advantages, self._plan.batching), number)
 
-        arrays, taught = credit.arrays_of(advantages).values(), "teacher_kl" in learned.metrics
-        has_gradient = [taught or any(x[b].any() for x in arrays) for b in range(len(groups))]
+        taught = "teacher_kl" in learned.metrics
+        has_gradient = [taught or own for own in credit.has_gradient(advantages, len(groups))]
         sampled = self._progress.sampled_tokens + sum(part.sampled_tokens for part in rollout.parts.values())
         metrics: Json = {
             "step": number,
